@@ -1,0 +1,1 @@
+"""Train language models from one pip install, on a GPU or a CPU."""

@@ -1,0 +1,1 @@
+"""Files to tokens to packed batches, as NumPy arrays."""

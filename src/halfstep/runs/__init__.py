@@ -1,0 +1,1 @@
+"""The run folder: metrics, summary, progress display and report."""

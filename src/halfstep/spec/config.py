@@ -1,0 +1,206 @@
+"""The config schema: every key, its type, its default and its line in docs/config.md."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+STDLIB = "builtin:python-stdlib"
+
+
+def _refuse_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _refuse_flag(value)
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    if re.fullmatch(r"(\d+(\.\d+)?[dhms])+", value):
+        units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+        return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)([dhms])", value))
+    raise ValueError("expected seconds, or a duration such as 90m, 1h30m or 01:30:00")
+
+
+def _sources(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+Count = Annotated[int, BeforeValidator(_refuse_flag)]
+Number = Annotated[float, BeforeValidator(_refuse_flag)]
+Beta = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class RunConfig(Section):
+    dir: str | None = Field(None, min_length=1)
+    """The run folder. Unset: `runs/RECIPE-HASH`, so the same command resumes and another starts anew."""
+    seed: Count = Field(0, ge=0, lt=2**63)
+    """Decides the initial weights and the data order."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`auto` (a GPU if there is one), `cpu`, `cuda` or `cuda:N`. PyTorch calls AMD GPUs `cuda` too."""
+    deterministic: bool = False
+    """On a GPU, use only kernels that repeat bit for bit. The CPU always does."""
+    time_limit: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
+    """Save and exit 4 after this long: seconds, `1h30m` or `01:30:00`. Leave room for one step and one save."""
+    kernels: Literal["auto", "reference"] = "auto"
+    """`reference` runs every op in plain PyTorch, to check the fast path against."""
+
+
+class ModelConfig(Section):
+    source: str = Field(min_length=1)
+    """A preset (see `halfstep recipes`), a run folder, a Hugging Face folder or a Hub id."""
+    weights: Literal["auto", "random"] = "auto"
+    """`auto` loads the source's weights if it has any; `random` does not."""
+    layers: Annotated[Count, Field(ge=1)] | None = None
+    """Keep only the first N layers, as a proxy for a large model."""
+    config: dict[str, Any] = {}
+    """Overrides of the architecture under Hugging Face's names, such as `model.config.hidden_size=1024`."""
+    init_std: Annotated[Number, Field(gt=0)] | None = None
+    """Standard deviation of random matrices. Unset: the source's `initializer_range`."""
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    weight: Annotated[Number, Field(gt=0)] | None = None
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_sources)]
+
+
+class DataConfig(Section):
+    train: Sources = ()
+    """A file, folder or glob, or a list of them. To mix, give every entry as `{path: ..., weight: ...}`."""
+    valid: Sources = ()
+    """Validation data: a file, folder or glob, or a list of them. Every pair in it is scored."""
+    valid_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """The share held out when there is no `data.valid`; 0 for none. Unset: 1%, up to a million tokens."""
+    tokenizer: str = Field("auto", min_length=1)
+    """`auto` (the model's own; bytes for `tiny`), `bytes`, a folder or a Hub id."""
+    seq_len: Count = Field(2048, ge=1)
+    """Tokens in a row."""
+    mock: bool = False
+    """Train on random tokens over the model's vocabulary, one document a row. For benchmarks."""
+    cache_dir: str | None = Field(None, min_length=1)
+    """Where tokenized text is kept. Unset: `halfstep` in the user's cache folder."""
+    text_field: str = Field("text", min_length=1)
+    """The JSONL key or Parquet column that holds a document."""
+    skip_bad_rows: bool = False
+    """Skip and count rows that cannot be read, in place of refusing the file."""
+    separator: Annotated[Count, Field(ge=0)] | None = None
+    """The token that starts a document in llm.c shards. Unset: the one that the shard's format implies."""
+    mask_eod: bool = False
+    """Leave end-of-document labels out of the loss."""
+
+    @model_validator(mode="after")
+    def _weights_are_whole(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("data.train gives a weight for some entries only; give one for each, or for none")
+        if any(source.weight is not None for source in self.valid):
+            raise ValueError("data.valid takes no weights, because every pair in it is scored once")
+        return self
+
+
+class TrainConfig(Section):
+    task: Literal["pretrain"] = "pretrain"
+    """What a batch is, and what its loss is."""
+    steps: Count = Field(1000, ge=1)
+    """Optimizer steps."""
+    global_batch: Count = Field(32, ge=1)
+    """Rows in a step."""
+    micro_batch: Annotated[Count, Field(ge=1)] | None = None
+    """Rows in one forward and backward pass. Unset: the largest divisor of the batch within 8,192 tokens."""
+    eval_every: Count = Field(250, ge=0)
+    """Steps between validations. The last step is validated too, unless this is 0."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Trades time for memory: `selective` repeats the QKV and gate-up GEMMs in the backward pass, `full` all."""
+    label_smoothing: Number = Field(0.0, ge=0, lt=1)
+    """The share of each label that is spread over the vocabulary. The reported loss leaves it out."""
+    z_loss: Number = Field(0.0, ge=0)
+    """Weight of the squared log-sum-exp of the logits. The reported loss leaves it out."""
+    max_skipped_steps: Count = Field(5, ge=1)
+    """A step with a non-finite loss or gradient is skipped; this many in a row stop the run."""
+
+    @model_validator(mode="after")
+    def _micro_batch_divides(self) -> Self:
+        if self.micro_batch and self.global_batch % self.micro_batch:
+            raise ValueError(
+                f"train.micro_batch ({self.micro_batch}) must divide train.global_batch ({self.global_batch})"
+            )
+        return self
+
+
+class OptimConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: Number = Field(3e-4, ge=0)
+    """The peak learning rate."""
+    min_lr: Annotated[Number, Field(ge=0)] | None = None
+    """The rate at the last step, unless the schedule is `constant`. Unset: a tenth of `optim.lr`."""
+    warmup_steps: Annotated[Count, Field(ge=0)] | None = None
+    """Steps of linear warm-up. Unset: 5% of `train.steps`, up to 2,000."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The shape after warm-up. `wsd` (warm-up, stable, decay) holds the peak, then falls linearly."""
+    decay_steps: Annotated[Count, Field(ge=1)] | None = None
+    """The length of the decay of `wsd`. Unset: 20% of `train.steps`."""
+    weight_decay: Number = Field(0.1, ge=0)
+    """Decoupled decay of matrices and embeddings. Norm weights and biases get none."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Adam's two decay rates."""
+    eps: Number = Field(1e-8, gt=0)
+    """Added to Adam's denominator."""
+    clip: Number = Field(1.0, ge=0)
+    """The largest global gradient norm; 0 for no clipping."""
+    moments: Literal["fp32", "bf16"] = "fp32"
+    """Storage of Adam's moments. `bf16` saves 4 bytes a parameter and rounds stochastically."""
+
+    @model_validator(mode="after")
+    def _schedule_is_sound(self) -> Self:
+        if self.min_lr is not None and self.min_lr > self.lr:
+            raise ValueError(f"optim.min_lr ({self.min_lr}) is above optim.lr ({self.lr})")
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise ValueError(f"optim.decay_steps applies to optim.schedule=wsd, not to {self.schedule}")
+        return self
+
+
+class PrecisionConfig(Section):
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """The type of activations and GEMMs. `auto`: BF16 on a GPU, FP32 on the CPU. Master weights are always FP32."""
+    recipe: Literal["none"] = "none"
+    """How GEMM operands are quantized."""
+
+
+class CheckpointConfig(Section):
+    every: Count = Field(500, ge=0)
+    """Steps between checkpoints. The last step is saved too, unless this is 0."""
+    keep: Count = Field(2, ge=1)
+    """How many checkpoints stay. An old one goes only after a new one is complete."""
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    """Also write metrics to `tensorboard/` in the run folder. Needs `halfstep[tensorboard]`."""
+    wandb: str | None = Field(None, min_length=1)
+    """Also send metrics to this Weights & Biases project. Needs `halfstep[wandb]`."""
+    profile_step: Annotated[Count, Field(ge=1)] | None = None
+    """Profile this step into `profile/` in the run folder: a Chrome trace and a table of kernels."""
+
+
+class Config(Section):
+    backend: Literal["torch"] = "torch"
+    """The framework that trains."""
+    run: RunConfig = RunConfig()
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
