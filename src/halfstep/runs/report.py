@@ -1,0 +1,126 @@
+"""report.html: one page with the curves, figures and config of one or more runs, which needs nothing else to open."""
+
+import math
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from halfstep.errors import InputError
+from halfstep.runs.charts import SKIPPED_COLOR, Curve, Floats, draw_chart
+from halfstep.runs.folder import RunFolder, write_atomically, writing
+from halfstep.runs.metrics import iterate_metrics
+
+# No red, which marks skipped steps.
+_COLORS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#db2777", "#65a30d", "#475569", "#92400e", "#312e81")
+_COLUMNS = ("step", "loss", "valid_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "memory_gib", "skipped")
+_CHARTS = {  # title, and whether the scale starts at zero
+    "loss": ("Loss", False),
+    "lr": ("Learning rate", True),
+    "grad_norm": ("Gradient norm, before clipping", False),
+    "tokens_per_s": ("Throughput, tokens/s", True),
+}
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    color: str
+    columns: dict[str, Floats]  # NaN where a step has no value
+    summary: dict[str, Any]
+    config: str | None
+
+    def known(self, column: str) -> Floats:
+        return self.columns[column][np.isfinite(self.columns[column])]
+
+    def reduced(self, column: str, reduce: Callable[[Floats], Any]) -> float | None:
+        return float(reduce(values)) if len(values := self.known(column)) else None
+
+    def stated(self, key: str, otherwise: float | None) -> float | None:
+        """The summary's figure; a run that is still going has only its metrics."""
+        return value if isinstance(value := self.summary.get(key), int | float) else otherwise
+
+
+def write_report(runs: Sequence[RunFolder], out: Path) -> None:
+    import jinja2
+
+    if not runs:
+        raise InputError("a report needs at least one run folder.")
+    if os.path.exists(out) and not out.is_file():  # noqa: PTH110 (pathlib raises where the folder is closed to us)
+        raise InputError(f"cannot write the report to {out}, which is not a file. Give a name such as report.html.")
+    loaded = [_load(folder, name, color) for folder, name, color in zip(runs, _names(runs), cycle(_COLORS))]
+    skipped = np.concatenate([run.columns["step"][run.columns["skipped"] == 1] for run in loaded])
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((resources.files("halfstep.runs") / "report.html.jinja").read_text("utf-8"))
+    page = template.render(
+        runs=loaded,
+        figures=[_figures(run) for run in loaded],
+        charts=[(title, _chart(column, loaded, skipped, from_zero)) for column, (title, from_zero) in _CHARTS.items()],
+        validated=any(len(run.known("valid_loss")) for run in loaded),
+        skipped_color=SKIPPED_COLOR if len(skipped) else None,
+    )
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, page)
+
+
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """The shortest ends of the paths that tell the runs apart."""
+    paths = [Path(os.path.abspath(run.path)) for run in runs]  # noqa: PTH100 (a link keeps the name it was given)
+    length = 1
+    while len({path.parts[-length:] for path in paths}) < len(set(paths)):
+        length += 1
+    return [str(Path(*path.parts[-length:])) for path in paths]
+
+
+def _load(folder: RunFolder, name: str, color: str) -> _Run:
+    columns = {column: array("d") for column in _COLUMNS}  # a tenth of the memory that the records would take
+    for record in iterate_metrics(folder):
+        for column, values in columns.items():
+            value = record.get(column)
+            values.append(value if isinstance(value, int | float) else math.nan)
+    try:
+        config = folder.config_file.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        config = None
+    except OSError as error:
+        raise InputError(f"cannot read {folder.config_file}: {error.strerror}.") from None
+    arrays = {column: np.asarray(values) for column, values in columns.items()}
+    return _Run(name, color, arrays, folder.read_summary() or {}, config)
+
+
+def _figures(run: _Run) -> dict[str, str | None]:
+    def last(column: str) -> float | None:
+        return run.reduced(column, lambda values: values[-1])
+
+    figures = {
+        "Steps": (last("step") or run.stated("steps", 0), "{:,.0f}"),
+        "Skipped": (run.reduced("skipped", np.sum) or None, "{:,.0f}"),
+        "Tokens": (run.reduced("tokens", np.sum), "{:,.0f}"),
+        "Training loss": (last("loss"), "{:.4f}"),
+        "Validation loss": (last("valid_loss"), "{:.4f}"),
+        "Tokens/s": (run.stated("tokens_per_s", run.reduced("tokens_per_s", np.median)), "{:,.0f}"),
+        "MFU": (run.stated("mfu", run.reduced("mfu", np.median)), "{:.1%}"),
+        "Peak memory": (run.stated("peak_memory_gib", run.reduced("memory_gib", np.max)), "{:.2f} GiB"),
+    }
+    return {label: None if value is None else form.format(value) for label, (value, form) in figures.items()}
+
+
+def _chart(column: str, runs: list[_Run], skipped: Floats, from_zero: bool) -> str | None:
+    curves = []
+    for run in runs:
+        steps = run.columns["step"]
+        if column == "loss" and len(run.known("valid_loss")):
+            curves.append(Curve(steps, run.columns["loss"], run.color, "faint"))
+            curves.append(Curve(steps, run.columns["valid_loss"], run.color, "points"))
+        else:
+            curves.append(Curve(steps, run.columns[column], run.color))
+    return draw_chart(column, curves, skipped, wide=column == "loss", from_zero=from_zero)
