@@ -5,14 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-SKIPPED_COLOR = "#dc2626"
 _BUCKETS = 600  # about one for each pixel across a chart
 _STYLE = {
     "svg.fonttype": "none",  # text stays text: smaller, faster, and in the page's font
@@ -39,7 +38,7 @@ class Curve:
     steps: Floats
     values: Floats
     color: str
-    style: Literal["line", "faint", "points"] = "line"
+    style: Literal["line", "faint", "points", "marks"] = "line"  # marks are crosses on the step axis
 
 
 def downsample(steps: Floats, values: Floats, buckets: int = _BUCKETS) -> tuple[Floats, Floats]:
@@ -56,9 +55,9 @@ def downsample(steps: Floats, values: Floats, buckets: int = _BUCKETS) -> tuple[
     return steps[order], values[order]
 
 
-def draw_chart(name: str, curves: Sequence[Curve], skipped: Floats, *, wide: bool, from_zero: bool) -> str | None:
+def draw_chart(name: str, curves: Sequence[Curve], *, wide: bool, from_zero: bool) -> str | None:
     """An `<svg>` element whose ids start with `name`, or None with nothing to draw. It holds no text of a user's."""
-    thinned = [(curve, *downsample(curve.steps, curve.values)) for curve in curves]
+    thinned = [(curve, *downsample(curve.steps, curve.values)) for curve in curves if curve.style != "marks"]
     thinned = [(curve, steps, values) for curve, steps, values in thinned if len(steps)]
     if not thinned:
         return None
@@ -85,10 +84,13 @@ def draw_chart(name: str, curves: Sequence[Curve], skipped: Floats, *, wide: boo
                 markerfacecolor="white" if curve.style == "points" else curve.color,
                 zorder=3 if curve.style == "points" else 2,
             )
-        marks = skipped[np.unique(np.round(skipped / max(skipped.max(initial=1), 1) * _BUCKETS), return_index=True)[1]]
-        if len(marks):
-            on_the_axis: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False, "zorder": 4}
-            axes.plot(marks, np.zeros(len(marks)), "x", color=SKIPPED_COLOR, markersize=5, gid="skipped", **on_the_axis)
+        for index, curve in enumerate(curves):
+            if curve.style == "marks" and len(curve.steps):
+                _, apart = np.unique(np.round(curve.steps / max(curve.steps.max(), 1) * _BUCKETS), return_index=True)
+                (crosses,) = axes.plot(
+                    curve.steps[apart], curve.values[apart], "x", transform=axes.get_xaxis_transform()
+                )
+                crosses.set(color=curve.color, markersize=6, clip_on=False, zorder=4, gid=f"skipped-{index}")
 
         # One wild value would flatten the rest of a loss or a norm, unless the scale is logarithmic.
         drawn = np.concatenate([values for _, _, values in thinned])

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import InputError
-from halfstep.runs.charts import SKIPPED_COLOR, Curve, Floats, draw_chart
+from halfstep.runs.charts import Curve, Floats, draw_chart
 from halfstep.runs.folder import RunFolder, write_atomically, writing
 from halfstep.runs.metrics import iterate_metrics
 
-# No red, which marks skipped steps.
+_SKIPPED_COLOR = "#dc2626"
 _COLORS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#db2777", "#65a30d", "#475569", "#92400e", "#312e81")
 _COLUMNS = ("step", "loss", "valid_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "memory_gib", "skipped")
 _CHARTS = {  # title, and whether the scale starts at zero
@@ -55,7 +55,6 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
     if os.path.exists(out) and not out.is_file():  # noqa: PTH110 (pathlib raises where the folder is closed to us)
         raise InputError(f"cannot write the report to {out}, which is not a file. Give a name such as report.html.")
     loaded = [_load(folder, name, color) for folder, name, color in zip(runs, _names(runs), cycle(_COLORS))]
-    skipped = np.concatenate([run.columns["step"][run.columns["skipped"] == 1] for run in loaded])
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -63,13 +62,14 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
     page = template.render(
         runs=loaded,
         figures=[_figures(run) for run in loaded],
-        charts=[(title, _chart(column, loaded, skipped, from_zero)) for column, (title, from_zero) in _CHARTS.items()],
+        charts=[(title, _chart(column, loaded, from_zero)) for column, (title, from_zero) in _CHARTS.items()],
         validated=any(len(run.known("valid_loss")) for run in loaded),
-        skipped_color=SKIPPED_COLOR if len(skipped) else None,
+        skipped=any(len(run.known("skipped")) for run in loaded),
+        skipped_color=_SKIPPED_COLOR if len(loaded) == 1 else "inherit",
     )
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, page)
+    write_atomically(out.resolve(), page)  # through a link, not over it
 
 
 def _names(runs: Sequence[RunFolder]) -> list[str]:
@@ -114,7 +114,7 @@ def _figures(run: _Run) -> dict[str, str | None]:
     return {label: None if value is None else form.format(value) for label, (value, form) in figures.items()}
 
 
-def _chart(column: str, runs: list[_Run], skipped: Floats, from_zero: bool) -> str | None:
+def _chart(column: str, runs: list[_Run], from_zero: bool) -> str | None:
     curves = []
     for run in runs:
         steps = run.columns["step"]
@@ -123,4 +123,6 @@ def _chart(column: str, runs: list[_Run], skipped: Floats, from_zero: bool) -> s
             curves.append(Curve(steps, run.columns["valid_loss"], run.color, "points"))
         else:
             curves.append(Curve(steps, run.columns[column], run.color))
-    return draw_chart(column, curves, skipped, wide=column == "loss", from_zero=from_zero)
+        skipped = steps[run.columns["skipped"] == 1]
+        curves.append(Curve(skipped, np.zeros(len(skipped)), _SKIPPED_COLOR if len(runs) == 1 else run.color, "marks"))
+    return draw_chart(column, curves, wide=column == "loss", from_zero=from_zero)

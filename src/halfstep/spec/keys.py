@@ -76,7 +76,7 @@ def nearest_key(wrong: str) -> str | None:
         return max(_likeness(leaf, spelling) if "." not in spelling else 0.0, typo), whole
 
     score, key = max((closeness(spelling, key), key) for spelling, key in spellings)
-    return key if score[0] >= 0.7 else None
+    return key if score[0] >= 0.75 else None
 
 
 def keys_of(section: str) -> list[str]:

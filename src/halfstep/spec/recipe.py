@@ -45,7 +45,8 @@ def load_with_origins(
         # Only what was set counts, so a key added to the schema does not move anyone's folder.
         chosen = {key: value for key, value in flatten(config).items() if key in values}
         digest = hashlib.sha256(json.dumps(_canonical(chosen), sort_keys=True).encode()).hexdigest()
-        config = _validate(values | {"run.dir": f"runs/{Path(source).stem}-{digest[:8]}"}, origins)
+        stem = os.fsencode(Path(source).stem).decode(errors="replace")
+        config = _validate(values | {"run.dir": f"runs/{stem}-{digest[:8]}"}, origins)
     return config, origins
 
 
@@ -219,7 +220,7 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
             section, _, leaf = name.rpartition(".")
             raise InputError(
                 f"{name} is not set. Add {name}=... to the command, or `{leaf}:` under `{section}:` in the recipe. "
-                f"It is: {key.field.description}"
+                f"{key.field.description}"
             )
     try:
         return Config.model_validate(_nest(values))
@@ -243,8 +244,10 @@ def _explain(problem: Mapping[str, Any], values: dict[str, Any], origins: dict[s
         return f"{start} is empty. Give it a value, or null to unset it."
     if problem["type"] == "value_error":
         return f"{start} cannot be {given}: {reason}."
-    if problem["type"] in ("string_pattern_mismatch", "string_unicode"):
-        return f"{start} cannot be {given}. {key.field.description or 'It must be valid UTF-8.'}"
+    if problem["type"] == "string_pattern_mismatch":
+        return f"{start} cannot be {given}. It takes {key.field.description}"
+    if problem["type"] == "string_unicode":
+        return f"{start} cannot be {given}, which is not valid UTF-8."
     if problem["type"] == "int_parsing_size":
         return f"{start} cannot be {given}, which is too large."
     example = f" For example: {yaml_text.inline(key.field.default)}." if key.takes.startswith("a list") else ""

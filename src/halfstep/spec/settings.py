@@ -17,7 +17,7 @@ COMMAND_LINE = "command line"
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 # A list or mapping, as against the globs [ab]*.txt and {a,b}.txt.
-_SOURCE_LIST = re.compile(r"\s*(\[(?![^\[\]{},\s]+\]\s*\S)|\{[^{}]*:)")
+_SOURCE_LIST = re.compile(r"\s*(\[(?![^\[\]{},]+\]\s*\S)|\{[^{}]*:)")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ def from_override(override: str) -> list[Setting]:
     if not equals or not name:
         example = nearest_key(name.partition(":")[0]) or "optim.lr"
         raise InputError(f"{COMMAND_LINE}: {override!r} is not key=value. Write {example}=VALUE, with no spaces.")
-    if not (key := _key_holding(name)) and name not in SECTIONS:
+    key = _key_holding(name)
+    if (not key and name not in SECTIONS) or "" in name.split("."):
         raise _unknown_key(name, COMMAND_LINE)
     if not text:  # most often a shell variable that was not set
         raise InputError(f"{COMMAND_LINE}: {name}= has no value. Give one, or unset the key with {name}=null.")
@@ -195,8 +196,8 @@ def _wrong_type(key: Key, name: str, node: Node) -> InputError:
 
 def _unknown_key(name: str, origin: str) -> InputError:
     section = name.partition(".")[0]
-    if name.rpartition(".")[2] == "extends":
-        hint = "`extends` goes at the top level of a recipe file."
+    if name.rpartition(".")[2].lower() in ("extends", "extend", "include", "inherit", "defaults"):
+        hint = "To build on another recipe, put `extends` at the top level of a file."
     elif nearest := nearest_key(name):
         hint = f"Did you mean {nearest}?"
     elif section in SECTIONS:

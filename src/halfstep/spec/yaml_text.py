@@ -143,7 +143,10 @@ def _events(text: str, origin_of: Callable[[int], str]) -> Iterator[Any]:
         # An unclosed quote or bracket is noticed long after the line that opened it.
         if error.context_mark and re.search("quoted|flow (seq|map)|simple key", error.context or ""):
             mark = error.context_mark
-        hint = _syntax_hint("".join(text.split("\n")[mark.line : mark.line + 1]))
+        hint = _syntax_hint("".join(text.split("\n")[mark.line : mark.line + 1])[:1000])
+        if not hint and "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            hint = f" Line {line} holds a no-break space; use plain spaces."
         raise InputError(f"{origin_of(mark.line + 1)}: not valid YAML: {error.problem}.{hint}") from None
     except ReaderError as error:
         origin = origin_of(text.count("\n", 0, error.position) + 1)
@@ -155,6 +158,8 @@ def _events(text: str, origin_of: Callable[[int], str]) -> Iterator[Any]:
 def _syntax_hint(line: str) -> str:
     if "\t" in line:
         return " Use spaces, not tabs."
+    if line.startswith("```"):
+        return " Remove the Markdown fence."
     if re.search(r"[\[{].*\$\{", line):
         return " Inside brackets, put quotes around a value that holds ${...}."
     if re.search(r'".*\\', line):
