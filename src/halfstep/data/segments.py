@@ -18,7 +18,8 @@ from halfstep.errors import InputError
 SEGMENT_CHARS = 1 << 16
 MARGIN_CHARS = 256
 _TRIES = 8
-_WORD_END = re.compile(r"(?<=\w)\W")
+# Not after an underscore: tokenizers take it for punctuation, and how a long rule of them splits depends on its start.
+_WORD_END = re.compile(r"(?<=[^\W_])\W")
 _NO_IDS = np.empty(0, np.uint32)
 
 

@@ -42,12 +42,14 @@ def find_files(sources: Sequence[Source], key: str, notes: list[str] | None = No
     found: dict[Path, DataFile] = {}
     repeats = []
     for source in sources:
+        earlier_notes = len(notes)
         try:
             files = _stdlib() if source.path == STDLIB else _expand(source.path, key, notes)
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename or source.path}: {error.strerror}.") from error
         if not files:
-            raise InputError(f"{key}: {source.path} holds no data files. Halfstep reads {_KINDS_HELP}.")
+            details = "".join(f" It{note.removeprefix(f'{key}:')}" for note in notes[earlier_notes:])
+            raise InputError(f"{key}: {source.path} holds no data files. Halfstep reads {_KINDS_HELP}.{details}")
         for file in files:
             if found.setdefault(file.path.resolve(), file) is not file:
                 repeats.append(file.path)
