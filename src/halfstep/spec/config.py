@@ -40,11 +40,11 @@ class Section(BaseModel):
 
 
 class RunConfig(Section):
-    dir: str | None = Field(None, min_length=1)
+    dir: str | None = Field(default=None, min_length=1)
     """The run folder. Unset: `runs/RECIPE-HASH`, so the same command resumes and another starts anew."""
-    seed: Count = Field(0, ge=0, lt=2**63)
+    seed: Count = Field(default=0, ge=0, lt=2**63)
     """Decides the initial weights and the data order."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto` (a GPU if there is one), `cpu`, `cuda` or `cuda:N`. PyTorch calls AMD GPUs `cuda` too."""
     deterministic: bool = False
     """On a GPU, use only kernels that repeat bit for bit. The CPU always does."""
@@ -82,15 +82,15 @@ class DataConfig(Section):
     """Validation data: a file, folder or glob, or a list of them. Every pair in it is scored."""
     valid_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
     """The share held out when there is no `data.valid`; 0 for none. Unset: 1%, up to a million tokens."""
-    tokenizer: str = Field("auto", min_length=1)
+    tokenizer: str = Field(default="auto", min_length=1)
     """`auto` (the model's own; bytes for `tiny`), `bytes`, a folder or a Hub id."""
-    seq_len: Count = Field(2048, ge=1)
+    seq_len: Count = Field(default=2048, ge=1)
     """Tokens in a row."""
     mock: bool = False
     """Train on random tokens over the model's vocabulary, one document a row. For benchmarks."""
-    cache_dir: str | None = Field(None, min_length=1)
+    cache_dir: str | None = Field(default=None, min_length=1)
     """Where tokenized text is kept. Unset: `halfstep` in the user's cache folder."""
-    text_field: str = Field("text", min_length=1)
+    text_field: str = Field(default="text", min_length=1)
     """The JSONL key or Parquet column that holds a document."""
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read, in place of refusing the file."""
@@ -111,21 +111,21 @@ class DataConfig(Section):
 class TrainConfig(Section):
     task: Literal["pretrain"] = "pretrain"
     """What a batch is, and what its loss is."""
-    steps: Count = Field(1000, ge=1)
+    steps: Count = Field(default=1000, ge=1)
     """Optimizer steps."""
-    global_batch: Count = Field(32, ge=1)
+    global_batch: Count = Field(default=32, ge=1)
     """Rows in a step."""
     micro_batch: Annotated[Count, Field(ge=1)] | None = None
     """Rows in one forward and backward pass. Unset: the largest divisor of the batch within 8,192 tokens."""
-    eval_every: Count = Field(250, ge=0)
+    eval_every: Count = Field(default=250, ge=0)
     """Steps between validations. The last step is validated too, unless this is 0."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Trades time for memory: `selective` repeats the QKV and gate-up GEMMs in the backward pass, `full` all."""
-    label_smoothing: Number = Field(0.0, ge=0, lt=1)
+    label_smoothing: Number = Field(default=0.0, ge=0, lt=1)
     """The share of each label that is spread over the vocabulary. The reported loss leaves it out."""
-    z_loss: Number = Field(0.0, ge=0)
+    z_loss: Number = Field(default=0.0, ge=0)
     """Weight of the squared log-sum-exp of the logits. The reported loss leaves it out."""
-    max_skipped_steps: Count = Field(5, ge=1)
+    max_skipped_steps: Count = Field(default=5, ge=1)
     """A step with a non-finite loss or gradient is skipped; this many in a row stop the run."""
 
     @model_validator(mode="after")
@@ -140,7 +140,7 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     name: Literal["adamw"] = "adamw"
     """The optimizer."""
-    lr: Number = Field(3e-4, ge=0)
+    lr: Number = Field(default=3e-4, ge=0)
     """The peak learning rate."""
     min_lr: Annotated[Number, Field(ge=0)] | None = None
     """The rate at the last step, unless the schedule is `constant`. Unset: a tenth of `optim.lr`."""
@@ -150,13 +150,13 @@ class OptimConfig(Section):
     """The shape after warm-up. `wsd` (warm-up, stable, decay) holds the peak, then falls linearly."""
     decay_steps: Annotated[Count, Field(ge=1)] | None = None
     """The length of the decay of `wsd`. Unset: 20% of `train.steps`."""
-    weight_decay: Number = Field(0.1, ge=0)
+    weight_decay: Number = Field(default=0.1, ge=0)
     """Decoupled decay of matrices and embeddings. Norm weights and biases get none."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """Adam's two decay rates."""
-    eps: Number = Field(1e-8, gt=0)
+    eps: Number = Field(default=1e-8, gt=0)
     """Added to Adam's denominator."""
-    clip: Number = Field(1.0, ge=0)
+    clip: Number = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 for no clipping."""
     moments: Literal["fp32", "bf16"] = "fp32"
     """Storage of Adam's moments. `bf16` saves 4 bytes a parameter and rounds stochastically."""
@@ -178,16 +178,16 @@ class PrecisionConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: Count = Field(500, ge=0)
+    every: Count = Field(default=500, ge=0)
     """Steps between checkpoints. The last step is saved too, unless this is 0."""
-    keep: Count = Field(2, ge=1)
+    keep: Count = Field(default=2, ge=1)
     """How many checkpoints stay. An old one goes only after a new one is complete."""
 
 
 class LogConfig(Section):
     tensorboard: bool = False
     """Also write metrics to `tensorboard/` in the run folder. Needs `halfstep[tensorboard]`."""
-    wandb: str | None = Field(None, min_length=1)
+    wandb: str | None = Field(default=None, min_length=1)
     """Also send metrics to this Weights & Biases project. Needs `halfstep[wandb]`."""
     profile_step: Annotated[Count, Field(ge=1)] | None = None
     """Profile this step into `profile/` in the run folder: a Chrome trace and a table of kernels."""

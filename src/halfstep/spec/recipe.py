@@ -76,7 +76,7 @@ def flatten(config: Config) -> dict[str, Any]:
 
 def dump_config(config: Config) -> str:
     """YAML that loads to an equal config."""
-    return yaml_text.dump(_nest(flatten(config)))
+    return yaml_text.dump(nest(flatten(config)))
 
 
 def _shipped_texts() -> dict[str, str]:
@@ -197,7 +197,7 @@ def _displaced(layer: Layer) -> Layer:
     return [Setting("data.mock", None, train.origin)] if train else []
 
 
-def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
@@ -223,7 +223,7 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
                 f"{key.field.description}"
             )
     try:
-        return Config.model_validate(_nest(values))
+        return Config.model_validate(nest(values))
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0], values, origins)) from None
 

@@ -1,0 +1,3 @@
+from halfstep.cli.main import main
+
+main()

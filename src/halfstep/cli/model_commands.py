@@ -1,0 +1,90 @@
+"""The commands that take a model or a run: eval, generate, export and report."""
+
+import json
+import math
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from halfstep.data.sources import find_files
+from halfstep.errors import InputError, RunError
+from halfstep.runs.folder import RunFolder
+from halfstep.runs.progress import say
+from halfstep.runs.resolve import resolve_model
+from halfstep.runs.source import find_model
+from halfstep.spec.config import Config, ModelConfig
+from halfstep.spec.recipe import apply_overrides
+
+_MODEL_KEYS = ("backend", "run.seed", "run.device", "run.deterministic", "run.kernels", "model.", "precision.")
+_NOT_FOR_EVAL = ("data.train", "data.valid", "data.mock", "model.source")
+
+
+def _config(base: dict[str, Any], overrides: list[str], command: str, used: tuple[str, ...]) -> Config:
+    config = apply_overrides(base, overrides)
+    for key in (override.partition("=")[0] for override in overrides):
+        if key in _NOT_FOR_EVAL:
+            raise InputError(f"{key} cannot be set here: `halfstep {command}` takes its input as arguments.")
+        if not key.startswith((*_MODEL_KEYS, *used)):
+            say(f"{key} is not used by `halfstep {command}`.")
+    return config
+
+
+def evaluate(model: str, data: str, overrides: list[str], as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):
+        base: dict[str, Any] = {"model.source": model, "data.valid": data}
+        for override in overrides:  # there is no step here for the micro-batch to divide
+            if rows := re.fullmatch(r"train\.micro_batch=([1-9]\d*)", override):
+                base["train.global_batch"] = int(rows[1])
+        config = _config(base, overrides, "eval", ("data.", "train.micro_batch"))
+        if "seq_len" not in config.data.model_fields_set:
+            source = find_model(config.model, "MODEL")
+            base["data.seq_len"] = source.seq_len or min(config.data.seq_len, source.spec.max_positions)
+            config = apply_overrides(base, overrides)
+        run = resolve_model(config, any(file.is_text for file in find_files(config.data.valid, "DATA")), "MODEL")
+
+        from halfstep.training.inference import score
+
+        result = score(run)
+    if not math.isfinite(result["loss"]):
+        raise RunError(f"The loss of {model} is not finite.")
+    result["perplexity"] = math.exp(min(result["loss"], 700))
+    plain = "loss {loss:.4f}, perplexity {perplexity:,.2f}, over {tokens:,} tokens in rows of {seq_len}"
+    say(json.dumps(result) if as_json else plain.format(**result))
+
+
+def generate(model: str, prompt: str, overrides: list[str], max_tokens: int, temperature: float) -> None:
+    if not math.isfinite(temperature):
+        raise InputError(f"--temperature must be a finite number, not {temperature}.")
+    with redirect_stdout(sys.stderr):
+        run = resolve_model(_config({"model.source": model}, overrides, "generate", ("data.tokenizer",)), True, "MODEL")
+
+        from halfstep.training.inference import complete
+
+        text = complete(run, prompt, max_tokens, temperature)
+    say(text)
+
+
+def export(run: str, folder: Path, dtype: str) -> None:
+    if not Path(run).is_dir():
+        raise InputError(f"RUN: there is no run folder at {run}.")
+    source = find_model(ModelConfig(source=str(Path(run).resolve())), "RUN")
+    if source.kind != "run":
+        raise InputError(f"RUN: {run} is a Hugging Face folder already, not a run.")
+
+    import torch
+
+    from halfstep.models.export import export
+
+    export(source, folder, torch.bfloat16 if dtype == "bf16" else torch.float32)
+    say(f"Wrote {folder} from {source.weight_files[0].parent}{'' if source.tokenizer else ', which has no tokenizer'}.")
+
+
+def report(runs: list[Path], out: Path | None) -> None:
+    from halfstep.runs.report import write_report
+
+    folders = [RunFolder.open(run) for run in runs]
+    out = out or (folders[0].report_file if len(folders) == 1 else Path("report.html"))
+    write_report(folders, out)
+    say(f"Wrote {out}")

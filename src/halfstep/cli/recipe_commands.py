@@ -1,0 +1,98 @@
+"""The commands that take a recipe: train, check, data prepare and recipes."""
+
+import json
+import os
+import shlex
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from halfstep.data.dataset import open_dataset
+from halfstep.errors import InputError
+from halfstep.runs.progress import say
+from halfstep.runs.resolve import Resolved, resolve
+from halfstep.spec.architecture import read_architecture
+from halfstep.spec.counts import parameter_count
+from halfstep.spec.presets import PRESETS
+from halfstep.spec.recipe import flatten, load_with_origins, nest, shipped_recipes
+
+
+def _resolve(words: list[str]) -> tuple[Resolved, dict[str, str]]:
+    named = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
+    config, origins = load_with_origins(words[0] if named else "quickstart", words[named:])
+    return resolve(config), origins
+
+
+def train(words: list[str]) -> bool:
+    """Whether the run is complete."""
+    started = time.monotonic()
+    run, _ = _resolve(words)
+
+    from halfstep.training.run import train_resolved
+
+    summary = train_resolved(run, started)
+    if summary["status"] == "complete":
+        _say_what_next(run, summary, words)
+    return bool(summary["status"] == "complete")
+
+
+def _say_what_next(run: Resolved, summary: dict[str, Any], words: list[str]) -> None:
+    folder = Path(str(run.config.run.dir))
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    forms = {"loss": "loss {:.4f}", "valid_loss": "validation loss {:.4f}", "tokens_per_s": "{:,.0f} tokens/s"}
+    figures = [form.format(summary[key]) for key, form in forms.items() if summary.get(key) is not None]
+    say(f"\nThe run is complete: {', '.join(figures)}. Its curves are in {folder / 'report.html'}.\n\nNext:")
+    commands = {}
+    if run.config.checkpoint.every:
+        if run.tokenizer:
+            commands["sample"] = ["generate", str(folder), "--prompt", "def "]
+        commands["export"] = ["export", str(folder), str(folder / "export")]
+        commands["go on"] = ["train", str(folder / "config.yaml"), f"train.steps={2 * run.config.train.steps}"]
+    same = [word for word in words if not word.startswith("run.dir=")]
+    commands["start anew"] = ["train", *same, f"run.dir={folder.resolve() if folder == Path() else folder}-2"]
+    for purpose, command in commands.items():
+        say(f"  {purpose:<11} halfstep {shlex.join(command)}")
+
+
+def check(words: list[str], gpus: int, as_json: bool) -> list[str]:
+    """Returns the warnings."""
+    if gpus != 1:
+        raise InputError(f"--gpus is {gpus}, but Halfstep trains on one device.")
+    with redirect_stdout(sys.stderr):
+        run, origins = _resolve(words)
+    values, derived = flatten(run.config), run.derived()
+    origins = {key: origins.get(key, "derived" if key in (*derived, "run.dir") else "default") for key in values}
+    values |= derived
+    warnings, parameters = list(run.warnings()), parameter_count(run.model.spec)
+    if as_json:
+        facts = {"parameters": parameters, "warnings": warnings, "notes": run.notes}
+        say(json.dumps({"config": nest(values), "origins": origins, **facts}))
+        return warnings
+    for key, value in values.items():
+        shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        say(f"{key:<24} {shown:<28} # {origins[key]}")
+    say(f"\nThe config is valid. The model has {parameters:,} parameters.")
+    for line in [*(f"note: {note}" for note in run.notes), *(f"warning: {warning}" for warning in warnings)]:
+        say(line)
+    return warnings
+
+
+def prepare(words: list[str]) -> None:
+    run, _ = _resolve(words)
+    dataset = open_dataset(run.config.data, run.tokenizer, run.model.spec.vocab_size, show_progress=True)
+    for note in dataset.notes:
+        say(note)
+    training = "mock data" if dataset.train_pairs is None else f"{dataset.train_pairs:,} tokens"
+    say(f"Ready: {training} for training, and {dataset.valid_pairs:,} tokens for validation.")
+
+
+def list_recipes() -> None:
+    say("Recipes (halfstep train RECIPE)")
+    for name, purpose in shipped_recipes().items():
+        say(f"  {name:<19} {purpose}")
+    say(f"\n{'Presets (model.source=NAME)':<30} {'parameters':>16} {'layers':>7} {'positions':>10}")
+    for name, config in PRESETS.items():
+        spec = read_architecture(config, name).spec()
+        say(f"  {name:<28} {parameter_count(spec):>16,} {len(spec.blocks):>7} {spec.max_positions:>10,}")

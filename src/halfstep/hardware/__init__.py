@@ -1,0 +1,110 @@
+"""What the device at hand is and can do. No other package asks for a vendor."""
+
+import importlib.util
+import os
+import resource
+import shutil
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from halfstep.errors import InputError
+
+AMD = torch.version.hip is not None
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def _why_no_triton() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if not INTERPRETING and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and neither gcc nor clang is installed"
+    return None
+
+
+WHY_NO_TRITON = _why_no_triton()
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What kernels need to know of a device."""
+
+    name: str
+    arch: str  # sm90, gfx942, cpu
+    processors: int
+
+    @property
+    def nvidia_generation(self) -> int:
+        """8 for Ampere and Ada, 9 for Hopper, 10 for Blackwell; 0 for another vendor's chip."""
+        return int(self.arch[2:-1]) if self.arch.startswith("sm") else 0
+
+
+@cache
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return Chip(device.type, device.type, 2)
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.split(":")[0] if AMD else f"sm{gpu.major}{gpu.minor}"
+    return Chip(gpu.name, arch, gpu.multi_processor_count)
+
+
+@torch.compiler.assume_constant_result
+def nvidia_generation(device: torch.device) -> int:
+    return chip(device).nvidia_generation
+
+
+def pick_device(request: str) -> torch.device:
+    count = torch.cuda.device_count() if request != "cpu" and torch.cuda.is_available() else 0
+    if request == "cpu" or (request == "auto" and not count):
+        return torch.device("cpu")
+    index = int(request.partition(":")[2] or 0)
+    if index >= count:
+        raise InputError(f"run.device is {request}, but PyTorch {torch.__version__} sees {count} GPUs.")
+    return torch.device("cuda", index)
+
+
+def pick_dtype(request: str, device: torch.device) -> torch.dtype:
+    if request == "fp32" or (request == "auto" and device.type == "cpu"):
+        return torch.float32
+    if 0 < nvidia_generation(device) < 8:
+        raise InputError(f"{chip(device).name} has no BF16 units. Set precision.dtype=fp32.")
+    return torch.bfloat16
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(installed, int(limit)) if limit.isdigit() else installed
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Of tensors on a GPU; of the whole process on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def manifest(device: torch.device) -> dict[str, str | None]:
+    facts: dict[str, str | None] = {"device": chip(device).name}
+    if device.type == "cuda":
+        facts |= {"arch": chip(device).arch, "rocm" if AMD else "cuda": torch.version.hip or torch.version.cuda}
+    return facts
+
+
+def prefer_expandable_segments() -> None:
+    """Stops fragmentation from wasting GPU memory, unless the user has made a choice of their own."""
+    variable = next((name for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), _ALLOCATOR_VARIABLES[-1])
+    settings = os.environ.get(variable, "")
+    if "expandable_segments" in settings or "cudaMallocAsync" in settings:
+        return
+    os.environ[variable] = ",".join(filter(None, (settings, "expandable_segments:True")))
+    if torch.cuda.is_available():
+        # The variable is read once, perhaps already.
+        torch._C._accelerator_setAllocatorSettings(os.environ[variable])

@@ -1,0 +1,72 @@
+"""Writes a run's newest checkpoint as a Hugging Face folder."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import InputError
+from halfstep.models.files import TensorFiles, write_tensors
+from halfstep.runs.folder import writing
+from halfstep.runs.source import ModelSource
+from halfstep.spec.architecture import write_architecture
+from halfstep.spec.weights import weight_table
+
+SHARD_BYTES = 4 * 2**30
+
+
+def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
+    """The folder appears whole, or not at all."""
+    target = target.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder. Remove it, or export to another.")
+    tensors = TensorFiles(source.weight_files)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with writing(target):
+            partial.mkdir(parents=True)
+            _write_weights(partial, _shards(source, tensors, dtype))
+            type_name = str(dtype).removeprefix("torch.")
+            config = write_architecture(source.architecture) | {"dtype": type_name, "torch_dtype": type_name}
+            _write_json(partial / "config.json", config)
+            special = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
+            _write_json(partial / "generation_config.json", special | source.generation_config)
+            if source.tokenizer:
+                shutil.copytree(source.tokenizer, partial, dirs_exist_ok=True)
+            partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _shards(source: ModelSource, tensors: TensorFiles, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for weight in weight_table(source.spec):
+        if shard and sum(tensor.nbytes for tensor in shard.values()) + weight.size * dtype.itemsize > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard |= {name: view.reshape(shape).to(dtype) for name, shape, view in weight.split(tensors[weight.name])}
+    yield shard
+
+
+def _write_weights(folder: Path, shards: Iterator[dict[str, Tensor]]) -> None:
+    contents, size = [], 0
+    for number, shard in enumerate(shards):
+        write_tensors(folder / str(number), shard)
+        contents.append(list(shard))
+        size += sum(tensor.nbytes for tensor in shard.values())
+    homes: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors" if len(contents) > 1 else "model.safetensors"
+        (folder / str(number)).rename(folder / file)
+        homes |= dict.fromkeys(names, file)
+    if len(contents) > 1:
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": homes})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

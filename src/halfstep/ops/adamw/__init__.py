@@ -1,0 +1,79 @@
+"""One pass over a weight that clips its gradient, applies AdamW, refreshes its BF16 copy and clears the gradient."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.backends import use_triton
+from halfstep.ops.library import kernel_op
+from halfstep.spec.init import mix32
+
+
+class Rates(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+def step_scalars(grad_scale: Tensor, step: Tensor, betas: tuple[float, float]) -> Tensor:
+    """What a step's updates share, kept on the device. A `grad_scale` of NaN skips the step."""
+    count = step.double()
+    return torch.stack(
+        [grad_scale.double(), 1 - betas[0] ** count, (1 - betas[1] ** count).sqrt(), count % 2**24]
+    ).float()
+
+
+def adamw_update(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    copy: Tensor | None,
+    scalars: Tensor,
+    rates: Rates,
+    backend: str = "auto",
+) -> None:
+    """All tensors are contiguous. BF16 moments are rounded stochastically: to nearest, a slow decay would be lost."""
+    update = adamw_step if use_triton("adamw", backend, weight) else reference
+    update(weight, grad, mean, square, copy, scalars, *rates)
+
+
+def reference(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, copy: Tensor | None, scalars: Tensor, *rates: float
+) -> None:
+    lr, beta1, beta2, eps, weight_decay = rates
+    grad_scale, mean_correction, square_correction, step = scalars.tolist()
+    if grad_scale == grad_scale:
+        grad.mul_(grad_scale)
+        new_mean = mean.float().lerp_(grad, 1 - beta1)
+        new_square = square.float().mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        denominator = new_square.sqrt().div_(square_correction).add_(eps)
+        weight.mul_(1 - lr * weight_decay).add_(new_mean / denominator * (-lr / mean_correction))
+        if mean.dtype == torch.bfloat16:
+            index = torch.arange(weight.numel(), device=weight.device).int().view(weight.shape)
+            noise = mix32(index + mix32(index.new_tensor(int(step))))
+            for stored, value, bits in ((mean, new_mean, noise), (square, new_square, noise >> 16)):
+                stored.copy_(((value.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32))
+        if copy is not None:
+            copy.copy_(weight)
+    grad.zero_()
+
+
+@kernel_op("halfstep.ops.adamw.kernel", mutates=["weight", "grad", "mean", "square", "copy"])
+def adamw_step(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    copy: Tensor | None,
+    scalars: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """Has no outputs to allocate."""

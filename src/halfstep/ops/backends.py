@@ -1,0 +1,65 @@
+"""Chooses what an op runs on, and keeps the record that a run's summary shows."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from halfstep import hardware
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+used: defaultdict[str, set[str]] = defaultdict(set)
+passed_over: defaultdict[str, set[str]] = defaultdict(set)
+
+
+def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | None]) -> str:
+    """`refusals` lists the fast backends, best first, each with its reason not to take this call, or None."""
+    if requested == "auto":
+        chosen = "reference"
+        for name, refusal in refusals.items():
+            # The interpreter is for tests: it runs only when asked for by name.
+            if refusal is None and (like.is_cuda or not name.startswith("triton")):
+                chosen = name
+                break
+            if like.is_cuda and not torch.compiler.is_compiling():
+                passed_over[op].add(f"{name}: {refusal}")
+    elif requested != "reference" and requested not in refusals:
+        raise ValueError(f"{op} has no backend {requested!r}; it has auto, reference, {', '.join(refusals)}")
+    elif refusals.get(requested):
+        raise ValueError(f"{op} cannot run on {requested}: {refusals[requested]}")
+    else:
+        chosen = requested
+    if not torch.compiler.is_compiling():
+        used[op].add(chosen)
+    return chosen
+
+
+def triton_refusal(tensor: Tensor) -> str | None:
+    if not tensor.is_cuda and not hardware.INTERPRETING:
+        return "it needs a GPU, or TRITON_INTERPRET=1"
+    if tensor.dtype not in _FLOATS:
+        return f"it does not take {tensor.dtype}"
+    return hardware.WHY_NO_TRITON
+
+
+def use_triton(op: str, requested: str, tensor: Tensor) -> bool:
+    """The choice for an op whose one fast backend takes any floating-point tensor."""
+    return choose(op, requested, tensor, {"triton": triton_refusal(tensor)}) == "triton"
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in the type that references compute in: FP32, or FP64 if it is that already."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def forget() -> None:
+    used.clear()
+    passed_over.clear()
+
+
+def record() -> dict[str, dict[str, list[str]]]:
+    """What each op has run on since `forget`, and why a faster backend was passed over on a GPU."""
+    tables = {"backends": used, "fallbacks": passed_over}
+    return {title: {op: sorted(entries) for op, entries in sorted(table.items())} for title, table in tables.items()}

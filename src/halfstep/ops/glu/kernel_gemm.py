@@ -1,0 +1,113 @@
+"""Persistent BF16 GEMMs with SwiGLU in the epilogue, which spares the activation its passes through memory.
+
+The epilogue handles a tile in strips of columns, so that its buffers fit beside the pipeline's in shared memory.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from halfstep import hardware
+from halfstep.ops.glu.kernel import activate, differentiate
+
+FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "FLATTEN": True, "num_warps": 8, "num_stages": 3}
+BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "FLATTEN": True, "num_warps": 8, "num_stages": 3}
+PER_SM = 1
+
+
+@triton.jit
+def _corner(tile, rows, columns, M: tl.constexpr, N: tl.constexpr, BAND: tl.constexpr):
+    """Tiles run down bands of BAND tile rows, so that those in flight share their operands in L2."""
+    band_tiles = BAND * tl.cdiv(columns, N)
+    first = tile // band_tiles * BAND
+    height = tl.minimum(tl.cdiv(rows, M) - first, BAND)
+    return (first + tile % band_tiles % height) * M, tile % band_tiles // height * N
+
+
+@triton.jit
+def _halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _strips(tile, STRIPS: tl.constexpr):
+    if STRIPS == 1:
+        return (tile,)
+    else:
+        left, right = _halves(tile)
+        return _strips(left, STRIPS // 2) + _strips(right, STRIPS // 2)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    X, Weight, GateUp, Hidden, rows, columns, depth,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr, FLATTEN: tl.constexpr,
+):  # fmt: skip
+    finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the next tile's loads run ahead
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=FLATTEN):
+        row, column = _corner(tile, rows, columns, M, N, BAND)
+        product = tl.zeros((M, N), tl.float32)
+        for step in range(tl.cdiv(depth, K)):
+            product = tl.dot(X.load([row, step * K]), Weight.load([column, step * K]).T, product)
+        finished += tl.num_programs(0)
+        row, column = _corner(finished, rows, columns, M, N, BAND)
+        strips = _strips(product.to(tl.bfloat16), STRIPS)
+        for index in tl.static_range(STRIPS):
+            start = column + index * (N // STRIPS)
+            GateUp.store([row, start], strips[index])
+            gate, up = strips[index].to(tl.float32).reshape(M, N // STRIPS // 2, 2).split()
+            Hidden.store([row, start // 2], activate(gate, up).to(tl.bfloat16))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    Grad, Weight, Pairs, GradPairs, rows, columns, depth,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr, FLATTEN: tl.constexpr,
+):  # fmt: skip
+    """A gate and its up travel as one int32, which gives them the layout of the product."""
+    finished = tl.program_id(0) - tl.num_programs(0)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=FLATTEN):
+        row, column = _corner(tile, rows, columns, M, N, BAND)
+        product = tl.zeros((M, N), tl.float32)
+        for step in range(tl.cdiv(depth, K)):
+            product = tl.dot(Grad.load([row, step * K]), Weight.load([step * K, column]), product)
+        finished += tl.num_programs(0)
+        row, column = _corner(finished, rows, columns, M, N, BAND)
+        strips = _strips(product, STRIPS)
+        for index in tl.static_range(STRIPS):
+            start = column + index * (N // STRIPS)
+            pairs = Pairs.load([row, start])
+            gate, up = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
+            grad_gate, grad_up = differentiate(strips[index], gate, up)
+            low = grad_gate.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
+            high = grad_up.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
+            GradPairs.store([row, start], low | (high << 16))
+
+
+def _grid(like: Tensor, rows: int, columns: int, tile: dict[str, int]) -> tuple[int]:
+    tiles = triton.cdiv(rows, tile["M"]) * triton.cdiv(columns, tile["N"])
+    return (min(tiles, PER_SM * hardware.chip(like.device).processors),)
+
+
+def _tiled(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor, [rows, columns])
+
+
+def gemm_swiglu_forward(x: Tensor, weight: Tensor, gate_up: Tensor, hidden: Tensor) -> None:
+    m, n, k, strip = FORWARD["M"], FORWARD["N"], FORWARD["K"], FORWARD["N"] // FORWARD["STRIPS"]
+    _forward[_grid(x, len(x), len(weight), FORWARD)](
+        _tiled(x, m, k), _tiled(weight, n, k), _tiled(gate_up, m, strip), _tiled(hidden, m, strip // 2),
+        len(x), *weight.shape, **FORWARD,
+    )  # fmt: skip
+
+
+def gemm_swiglu_backward(grad: Tensor, weight: Tensor, gate_up: Tensor, grad_gate_up: Tensor) -> None:
+    m, n, k, strip = BACKWARD["M"], BACKWARD["N"], BACKWARD["K"], BACKWARD["N"] // BACKWARD["STRIPS"]
+    depth, columns = weight.shape
+    _backward[_grid(grad, len(grad), columns, BACKWARD)](
+        _tiled(grad, m, k), _tiled(weight, k, n),
+        _tiled(gate_up.view(torch.int32), m, strip), _tiled(grad_gate_up.view(torch.int32), m, strip),
+        len(grad), columns, depth, **BACKWARD,
+    )  # fmt: skip

@@ -1,0 +1,210 @@
+"""The head GEMM and cross entropy, a chunk of tokens at a time, so that all the logits never exist at once.
+
+When the result is a sum, each token's share of the gradient is known before the backward pass starts. The kernel
+then turns a chunk of logits into its gradient in place, and the head costs three GEMMs, with none repeated.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from halfstep.ops.backends import use_triton, wide
+from halfstep.ops.library import kernel_op
+from halfstep.ops.linear import GemmWeight, add_product
+
+# Each chunk reads and writes the whole FP32 weight gradient, so small chunks are slow. The reference keeps
+# several FP32 copies of its chunk.
+CHUNK_LOGITS = {"triton": 2**30, "reference": 2**26}
+
+
+class Objective(NamedTuple):
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float = 0.0
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    token_weights: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float = 0.0,
+    reduction: str = "mean",
+    backend: str = "auto",
+) -> Tensor:
+    """Cross entropy of `hidden @ weight.T` against `labels`, in FP32. Labels are not shifted.
+
+    A token's loss is its smoothed cross entropy plus `z_loss * logsumexp(logits) ** 2`, times its entry in
+    `token_weights`, after logits have become `softcap * tanh(logits / softcap)`. `mean` divides by the number of
+    labels that are not ignored, and is 0 when there are none. A label outside the vocabulary gives NaN.
+    """
+    objective = Objective(ignore_index, label_smoothing, z_loss, softcap)
+    _check(hidden, weight, labels, token_weights, objective, reduction)
+    hidden_TD, labels_T = hidden.reshape(-1, hidden.shape[-1]), labels.flatten()
+    shares_T = (labels_T != ignore_index).to(torch.promote_types(hidden.dtype, torch.float32))
+    if reduction == "mean":
+        shares_T = shares_T / shares_T.sum().clamp(min=1)
+    if token_weights is not None:
+        shares_T = shares_T * token_weights.flatten()
+
+    if not use_triton("linear_cross_entropy", backend, hidden):
+        losses_T = _reference_chunks(hidden_TD, weight.to(hidden.dtype), labels_T, objective)
+    elif reduction == "none" or shares_T.requires_grad or hidden.dtype == torch.float16 or not torch.is_grad_enabled():
+        # An FP16 gradient underflows unless it is made after the caller's loss scale is known.
+        losses_T = _TokenLosses.apply(hidden_TD, weight, labels_T, objective)
+    else:
+        return _SummedLoss.apply(hidden_TD, weight, labels_T, shares_T, objective)
+    losses_T = losses_T * shares_T
+    return losses_T.view(labels.shape) if reduction == "none" else losses_T.sum()
+
+
+def backward_cross_entropy(
+    hidden_TD: Tensor, weight: GemmWeight, labels_T: Tensor, share: float, objective: Objective, backend: str
+) -> Tensor:
+    """Runs the backward pass of `share * sum of losses` now, and returns the sum of the plain cross entropies.
+
+    Being no autograd function, it can add the head's gradient straight into `.grad`, with no buffer of that size.
+    """
+    if use_triton("linear_cross_entropy", backend, hidden_TD):
+        shares_T = hidden_TD.new_full(labels_T.shape, share, dtype=torch.float32)
+        with torch.no_grad():
+            _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, weight.master.grad)
+        total = plain_T.sum()
+    else:
+        leaf_TD, total = hidden_TD.detach().requires_grad_(), hidden_TD.new_zeros((), dtype=torch.float32)
+        for rows in _chunks(hidden_TD, weight.value, "reference"):
+            losses, plain = reference(leaf_TD[rows], weight.master.to(hidden_TD.dtype), labels_T[rows], objective)
+            (losses.sum() * share).backward()
+            total += plain.detach().sum()
+        grad_TD = leaf_TD.grad
+    hidden_TD.backward(grad_TD)
+    return total
+
+
+def reference(hidden_TD: Tensor, weight: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its plain cross entropy."""
+    ignore_index, smoothing, z_loss, softcap = objective
+    logits_TV = wide(hidden_TD @ weight.T)
+    if softcap:
+        logits_TV = softcap * torch.tanh(logits_TV / softcap)
+    log_probabilities = logits_TV.log_softmax(-1)
+    nearest_T = labels_T.clamp(0, weight.shape[0] - 1).long()
+    plain = torch.where(nearest_T == labels_T, -log_probabilities.gather(1, nearest_T[:, None])[:, 0], torch.nan)
+    losses = (1 - smoothing) * plain - smoothing * log_probabilities.mean(-1) if smoothing else plain
+    if z_loss:
+        losses = losses + z_loss * logits_TV.logsumexp(-1).square()
+    supervised = labels_T != ignore_index
+    return torch.where(supervised, losses, 0), torch.where(supervised, plain, 0)
+
+
+def _chunks(hidden_TD: Tensor, weight: Tensor, backend: str) -> Iterator[slice]:
+    tokens = max(hidden_TD.shape[0], 1)
+    count = -(-tokens * weight.shape[0] // CHUNK_LOGITS[backend])
+    size = -(-tokens // (count * 16)) * 16  # equal chunks, aligned for the GEMMs
+    for start in range(0, tokens, size):
+        yield slice(start, start + size)
+
+
+def _reference_chunks(hidden_TD: Tensor, weight: Tensor, labels_T: Tensor, objective: Objective) -> Tensor:
+    def losses(rows: slice) -> Tensor:
+        return reference(hidden_TD[rows], weight, labels_T[rows], objective)[0]
+
+    chunks = list(_chunks(hidden_TD, weight, "reference"))
+    if len(chunks) > 1 and torch.is_grad_enabled():
+        return torch.cat([checkpoint(losses, rows, use_reentrant=False) for rows in chunks])
+    return torch.cat([losses(rows) for rows in chunks])
+
+
+def _check(
+    hidden: Tensor, weight: Tensor, labels: Tensor, token_weights: Tensor | None, objective: Objective, reduction: str
+) -> None:
+    if weight.dim() != 2 or hidden.shape != (*labels.shape, weight.shape[1]):
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (hidden, weight, labels))
+        raise ValueError(f"hidden, weight and labels must be [..., D], [V, D] and [...], not {shapes}")
+    if labels.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"labels must be int32 or int64, not {labels.dtype}")
+    if token_weights is not None and token_weights.shape != labels.shape:
+        raise ValueError(f"token_weights has shape {tuple(token_weights.shape)}, but labels {tuple(labels.shape)}")
+    if not 0 <= objective.label_smoothing <= 1 or objective.z_loss < 0 or objective.softcap < 0:
+        raise ValueError("label_smoothing must lie in [0, 1], and z_loss and softcap must not be negative")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be mean, sum or none, not {reduction!r}")
+
+
+@kernel_op("halfstep.ops.loss.kernel", mutates=["logits"])
+def cross_entropy_rows(
+    logits: Tensor, labels: Tensor, shares: Tensor | None, ignore_index: int, smoothing: float, z: float, softcap: float
+) -> Tensor:
+    return logits.new_empty(2, logits.shape[0], dtype=torch.float32)
+
+
+def _sweep(
+    hidden_TD: Tensor,
+    weight: Tensor,
+    labels_T: Tensor,
+    objective: Objective,
+    shares_T: Tensor | None = None,
+    grad_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Losses and plain cross entropies. With `shares_T`, also the gradients of the losses' weighted sum."""
+    results, grads = [], []
+    for rows in _chunks(hidden_TD, weight, "triton"):
+        logits = hidden_TD[rows] @ weight.T
+        results.append(
+            cross_entropy_rows(logits, labels_T[rows], None if shares_T is None else shares_T[rows], *objective)
+        )
+        if shares_T is not None:
+            grads.append(logits @ weight)
+        if grad_weight is not None:
+            add_product(grad_weight, logits.T, hidden_TD[rows])
+        del logits  # or two chunks would live at once
+    losses, plain = torch.cat(results, dim=1)
+    return losses, plain, None if not grads else grads[0] if len(grads) == 1 else torch.cat(grads)
+
+
+def _gradients(
+    ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, objective: Objective, shares: Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+    losses, _, grad_hidden = _sweep(hidden, weight.to(hidden.dtype), labels, objective, shares, grad_weight)
+    return losses, grad_hidden, grad_weight
+
+
+class _SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, objective: Objective
+    ) -> Tensor:
+        losses, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, objective, shares)
+        ctx.save_for_backward(grad_hidden, grad_weight)
+        return (losses * shares).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, objective: Objective) -> Tensor:
+        ctx.save_for_backward(hidden, weight, labels)
+        ctx.objective = objective
+        return _sweep(hidden, weight.to(hidden.dtype), labels, objective)[0].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels = ctx.saved_tensors
+        _, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, ctx.objective, grad)
+        return grad_hidden, grad_weight, None, None

@@ -1,0 +1,40 @@
+"""AdamW with clipping. Whether to clip or to skip is decided on the device, so the host never waits."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.adamw import Rates, adamw_update, step_scalars
+from halfstep.spec.config import OptimConfig
+
+
+class AdamW:
+    def __init__(
+        self, weights: Mapping[str, Tensor], copies: Mapping[Tensor, Tensor], config: OptimConfig, backend: str
+    ) -> None:
+        """Every weight has a `.grad`. `copies` holds the low-precision copies to refresh."""
+        self._weights, self._copies, self._config, self._backend = weights, copies, config, backend
+        dtype = torch.bfloat16 if config.moments == "bf16" else torch.float32
+        self.state = {
+            f"{name}.{moment}": torch.zeros_like(weight, dtype=dtype)
+            for name, weight in weights.items()
+            for moment in ("mean", "square")
+        }
+        self.state["updates"] = next(iter(weights.values())).new_zeros((), dtype=torch.int64)
+
+    @torch.no_grad()
+    def step(self, lr: float, loss: Tensor) -> Tensor:
+        """Updates, unless the loss or a gradient is not finite, and clears the gradients. Returns their norm."""
+        config = self._config
+        grads = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(grads)
+        finite = norm.isfinite() & loss.isfinite()
+        scale = (config.clip / (norm + 1e-6)).clamp(max=1) if config.clip else torch.ones_like(norm)
+        self.state["updates"] += finite
+        scalars = step_scalars(torch.where(finite, scale, torch.nan), self.state["updates"], config.betas)
+        for (name, weight), grad in zip(self._weights.items(), grads, strict=True):
+            rates = Rates(lr, *config.betas, config.eps, config.weight_decay if weight.dim() > 1 else 0.0)
+            mean, square = self.state[f"{name}.mean"], self.state[f"{name}.square"]
+            adamw_update(weight, grad, mean, square, self._copies.get(weight), scalars, rates, self._backend)
+        return norm

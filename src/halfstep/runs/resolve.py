@@ -1,0 +1,142 @@
+"""The one place where a config is checked against the world, before any framework or device is touched."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from halfstep.data.sources import needs_tokenizer
+from halfstep.data.tokenizer import Tokenizer, load_tokenizer
+from halfstep.errors import InputError
+from halfstep.runs.source import ModelSource, find_model
+from halfstep.runs.trackers import check_trackers
+from halfstep.spec.config import STDLIB, Config, Source
+from halfstep.spec.presets import OPEN_VOCABULARY
+from halfstep.spec.schedule import Schedule
+
+_MICRO_BATCH_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: Config  # with absolute paths, so that it means the same from any folder
+    model: ModelSource
+    tokenizer: Tokenizer | None
+    notes: list[str]
+
+    @property
+    def micro_batch(self) -> int:
+        train = self.config.train
+        most = min(max(_MICRO_BATCH_TOKENS // self.config.data.seq_len, 1), train.global_batch)
+        return train.micro_batch or next(rows for rows in range(most, 0, -1) if train.global_batch % rows == 0)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.config.optim, self.config.train.steps)
+
+    def derived(self) -> dict[str, Any]:
+        """What the keys that may stay unset come to."""
+        schedule = self.schedule
+        values = {"train.micro_batch": self.micro_batch, "optim.warmup_steps": schedule.warmup}
+        decay = {"optim.decay_steps": schedule.decay} if schedule.shape == "wsd" and schedule.decay else {}
+        return {**values, **decay, "optim.min_lr": schedule.floor, "model.init_std": self.model.spec.init_std}
+
+    def warnings(self) -> Iterator[str]:
+        """What is allowed, and probably not meant."""
+        config, schedule = self.config, self.schedule
+        if config.data.seq_len > self.model.spec.max_positions:
+            yield f"data.seq_len ({config.data.seq_len}) is beyond the model's limit, {self.model.spec.max_positions}."
+        if schedule.warmup > schedule.steps:
+            yield f"optim.warmup_steps ({schedule.warmup}) is beyond train.steps, so optim.lr is never reached."
+        if (config.optim.decay_steps or 0) > schedule.decay:
+            yield f"optim.decay_steps is cut to the {schedule.decay} steps that follow warm-up."
+        if config.optim.min_lr is not None and schedule.shape == "constant":
+            yield "optim.min_lr is not used, because optim.schedule is constant."
+        if config.model.init_std and self.model.loads_weights:
+            yield "model.init_std is not used, because the weights are loaded. Set model.weights=random to use it."
+
+
+def resolve(config: Config) -> Resolved:
+    """A config to train with. Raises InputError."""
+    if config.run.dir is None:
+        raise InputError("run.dir is not set. `halfstep.load_config` gives it a default.")
+    if not (config.data.train or config.data.mock):
+        raise InputError("data.train is not set. Give a file, folder or glob, or set data.mock=true.")
+    if (config.log.profile_step or 0) > config.train.steps:
+        raise InputError(f"log.profile_step ({config.log.profile_step}) is beyond train.steps ({config.train.steps}).")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but Halfstep trains in one process, on one device."
+        )
+    check_trackers(config.log)
+    resolved = resolve_model(config, needs_tokenizer(config.data))
+    if resolved.model.architecture.attention_dropout:
+        raise InputError(f"{config.model.source} asks for attention dropout. Set model.config.attention_dropout=0.")
+    if Path(resolved.model.name).is_relative_to(Path(config.run.dir).expanduser().resolve()):
+        raise InputError("model.source lies inside run.dir. To resume, keep the run's own model.source.")
+    return resolved
+
+
+def resolve_model(config: Config, text: bool, key: str = "model.source") -> Resolved:
+    """The model and its tokenizer, which must exist if there is `text` to read."""
+    model, notes = find_model(config.model, key), []
+    if model.kind == "folder" and not model.loads_weights and config.model.weights == "auto":
+        notes.append(f"{config.model.source} holds no weights, so the model starts from random ones.")
+    named = config.data.tokenizer
+    if named == "auto" and text and model.tokenizer is None:
+        raise InputError(
+            f"{config.model.source} has no tokenizer of its own. Set data.tokenizer to bytes, a folder or a Hub id."
+        )
+    # Token files are not bytes just because the preset is `tiny`.
+    own = model.tokenizer if text or model.kind != "preset" else None
+    source = own if named == "auto" else named
+    tokenizer = load_tokenizer(source) if source else None
+    if tokenizer and (model.kind == "preset" or named != "auto"):
+        model = _fit(model, tokenizer, config, notes)
+    return Resolved(_absolute(config, model), model, tokenizer, notes)
+
+
+def _fit(model: ModelSource, tokenizer: Tokenizer, config: Config, notes: list[str]) -> ModelSource:
+    """The model, with a vocabulary and special tokens that suit a tokenizer that may not be its own."""
+    if model.kind != "preset" and model.tokenizer:
+        if load_tokenizer(model.tokenizer).fingerprint == tokenizer.fingerprint:
+            return model
+        if model.loads_weights:
+            notes.append(f"data.tokenizer is not the one that {config.model.source} was trained with.")
+    special = {"bos_token_id": next(iter(tokenizer.prefix), None), "eos_token_id": tokenizer.end_of_text}
+    update: dict[str, Any] = {key: value for key, value in special.items() if key not in config.model.config}
+    if tokenizer.vocab_size > model.spec.vocab_size:
+        padded = -(-tokenizer.vocab_size // 128) * 128
+        if model.name not in OPEN_VOCABULARY or "vocab_size" in config.model.config:
+            raise InputError(
+                f"data.tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocabulary holds "
+                f"{model.spec.vocab_size:,}. Choose another, or from scratch set model.config.vocab_size={padded}."
+            )
+        update["vocab_size"] = padded
+        notes.append(f"The vocabulary of {model.name} grows to {padded:,} to hold data.tokenizer.")
+    return replace(model, architecture=model.architecture.model_copy(update=update), generation_config={})
+
+
+def _absolute(config: Config, model: ModelSource) -> Config:
+    def path(typed: str | None) -> str | None:
+        return typed if typed in (None, STDLIB) else os.path.abspath(os.path.expanduser(str(typed)))  # noqa: PTH100, PTH111
+
+    def sources(entries: tuple[Source, ...]) -> tuple[Source, ...]:
+        return tuple(entry.model_copy(update={"path": path(entry.path)}) for entry in entries)
+
+    data = config.data
+    paths: dict[str, Any] = {
+        "train": sources(data.train),
+        "valid": sources(data.valid),
+        "cache_dir": path(data.cache_dir),
+    }
+    if data.tokenizer not in ("auto", "bytes") and Path(data.tokenizer).expanduser().is_dir():
+        paths["tokenizer"] = path(data.tokenizer)
+    return config.model_copy(
+        update={
+            "run": config.run.model_copy(update={"dir": path(config.run.dir)}),
+            "model": config.model.model_copy(update={"source": model.name}),
+            "data": data.model_copy(update=paths),
+        }
+    )

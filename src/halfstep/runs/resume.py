@@ -1,0 +1,75 @@
+"""What a checkpoint records of its run, and which later runs may go on from it."""
+
+from typing import Any
+
+from halfstep.errors import InputError
+from halfstep.runs.checkpoints import Checkpoint
+from halfstep.runs.resolve import Resolved
+from halfstep.spec.architecture import read_architecture, write_architecture
+from halfstep.spec.recipe import flatten
+
+_FIXED = ("data.seq_len", "train.global_batch", "run.seed")
+_STREAM = ("data.train", "data.mock", "data.tokenizer", "data.valid", "data.valid_fraction", "data.mask_eod")
+
+
+def describe_run(run: Resolved, data_fingerprint: str, resumed: Checkpoint | None) -> dict[str, Any]:
+    """The part of the manifest that every checkpoint of this run shares."""
+    if resumed:
+        start = resumed.manifest["initial_weights"]
+    else:
+        start = run.model.weights_digest() if run.model.loads_weights else None
+    return {
+        "config": flatten(run.config),
+        "architecture": write_architecture(run.model.architecture),
+        "generation_config": run.model.generation_config,
+        "initial_weights": start,
+        "data": data_fingerprint,
+    }
+
+
+def check_resume(run: Resolved, checkpoint: Checkpoint) -> list[str]:
+    """The changes since the checkpoint, to report. Raises InputError for one that would make it another run."""
+    before, now = checkpoint.manifest["config"], flatten(run.config)
+    for key in _FIXED:
+        if before[key] != now[key]:
+            raise _refusal(checkpoint, f"{key} was {before[key]}, and is now {now[key]}")
+    if not _same_model(run, checkpoint):
+        raise _refusal(
+            checkpoint, f"the model differs ({_changes(before, now, ('model.',)) or 'model.source has changed'})"
+        )
+    if checkpoint.step > run.config.train.steps:
+        raise _refusal(checkpoint, f"it is already past train.steps ({run.config.train.steps})")
+    return [f"Changed since the checkpoint: {changes}."] if (changes := _changes(before, now, ("",))) else []
+
+
+def check_same_data(run: Resolved, data_fingerprint: str, checkpoint: Checkpoint) -> None:
+    if checkpoint.manifest["data"] != data_fingerprint:
+        changes = _changes(checkpoint.manifest["config"], flatten(run.config), _STREAM)
+        raise _refusal(checkpoint, f"the data differs ({changes or 'the tokens of data.train have changed'})")
+
+
+def _same_model(run: Resolved, checkpoint: Checkpoint) -> bool:
+    manifest, model = checkpoint.manifest, run.model
+    before = read_architecture(manifest["architecture"], str(checkpoint.path)).spec()
+    if before != model.spec or model.loads_weights != (manifest["initial_weights"] is not None):
+        return False
+    if not model.loads_weights:
+        return before.init_std == model.spec.init_std
+    return manifest["config"]["model.source"] == model.name or manifest["initial_weights"] == model.weights_digest()
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], prefixes: tuple[str, ...]) -> str:
+    # A key that the checkpoint's version did not have is no change.
+    keys = [key for key in now if key.startswith(prefixes) and before.get(key, now[key]) != now[key]]
+    return ", ".join(f"{key} from {_shown(before[key])} to {_shown(now[key])}" for key in keys)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value in (None, [], {}) else str(value)
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
+    return InputError(
+        f"Cannot resume from {checkpoint.path}: {reason}. Undo the change, or choose another run.dir; "
+        f"model.source={checkpoint.path.parent.parent} starts a new run from these weights."
+    )

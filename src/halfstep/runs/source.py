@@ -1,0 +1,125 @@
+"""What `model.source` names: a preset, a run, or a Hugging Face model. Weights are not touched until asked for."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from halfstep.errors import InputError
+from halfstep.runs.checkpoints import MANIFEST, WEIGHTS, list_checkpoints, newest_sound
+from halfstep.runs.folder import RunFolder
+from halfstep.spec.architecture import first_layers, read_architecture
+from halfstep.spec.config import ModelConfig
+from halfstep.spec.families import Family
+from halfstep.spec.hub import fetch
+from halfstep.spec.model import ModelSpec
+from halfstep.spec.presets import BYTE_PRESETS, PRESETS
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".ckpt", ".h5", ".msgpack")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a preset, an absolute path or a Hub id
+    kind: Literal["preset", "run", "folder", "hub"]
+    architecture: Family
+    loads_weights: bool
+    truncated: bool
+    tokenizer: str | None = None  # the model's own, as `load_tokenizer` takes it
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    seq_len: int | None = None  # what a run was trained with
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return self.architecture.spec()
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        listed = (self.architecture.eos_token_id, self.generation_config.get("eos_token_id"))
+        return {token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Downloads or verifies them."""
+        if self.kind == "run":
+            return [newest_sound(_checkpoints(Path(self.name)), (WEIGHTS,)).path / WEIGHTS]
+        for single in _WEIGHT_FILES:
+            folder = fetch(self.name, [single.replace(".", "*.", 1) + "*"], "model.source")
+            if (folder / single).exists():
+                return [folder / single]
+            if (index := folder / f"{single}.index.json").exists():
+                homes = _read_json(index).get("weight_map")
+                if not isinstance(homes, dict):
+                    raise InputError(f"{index} has no weight_map.")
+                return [folder / str(name) for name in dict.fromkeys(map(str, homes.values()))]
+        raise InputError(
+            f"model.source: {self.name} has no {' or '.join(_WEIGHT_FILES)}, nor an index of their shards. "
+            "To start from random weights, set model.weights=random."
+        )
+
+    def weights_digest(self) -> str:
+        """Tells weights apart wherever they lie, from 64 samples of each file."""
+        digest = hashlib.sha256()
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                for sample in range(64):
+                    file.seek(path.stat().st_size * sample // 64)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()
+
+
+def find_model(config: ModelConfig, key: str = "model.source") -> ModelSource:
+    """`key` is what the user calls the source, for messages."""
+    name, path = config.source, Path(config.source).expanduser()
+    kind: Literal["preset", "run", "folder", "hub"]
+    extras: dict[str, Any] = {}
+    if name in PRESETS:
+        kind, hf_config, has_weights = "preset", PRESETS[name], False
+        extras["tokenizer"] = "bytes" if name in BYTE_PRESETS else None
+    elif checkpoints := _checkpoints(path):
+        manifest = newest_sound(checkpoints, (), tell=lambda _: None).manifest  # damage is told when weights are read
+        kind, name, hf_config, has_weights = "run", str(path.resolve()), manifest["architecture"], True
+        tokenizer = RunFolder(checkpoints[0].resolve().parent.parent).tokenizer
+        extras["tokenizer"] = str(tokenizer) if tokenizer.is_dir() else None
+        extras |= {"generation_config": manifest["generation_config"], "seq_len": manifest["config"]["data.seq_len"]}
+    else:
+        folder = fetch(name, ["config.json", "generation_config.json", "tokenizer.json"], key, list(PRESETS))
+        if not (folder / "config.json").exists():
+            lacks = "checkpoint yet" if RunFolder(folder).config_file.exists() else "config.json and no checkpoint"
+            raise InputError(f"{key}: {name} has no {lacks}.")
+        kind, name = ("folder", str(path.resolve())) if path.is_dir() else ("hub", name)
+        hf_config = _read_json(folder / "config.json")
+        # Weights in a form that we do not read must end in an error, not in a random model.
+        has_weights = kind == "hub" or any(
+            file.suffix in _OTHER_WEIGHTS or file.name.endswith(".index.json") for file in folder.iterdir()
+        )
+        extras["tokenizer"] = name if (folder / "tokenizer.json").exists() else None
+        if (generation := folder / "generation_config.json").exists():
+            extras["generation_config"] = _read_json(generation)
+
+    overrides = config.config | ({"initializer_range": config.init_std} if config.init_std else {})
+    architecture = read_architecture(hf_config, config.source, overrides)
+    truncated = config.layers is not None and config.layers != architecture.num_hidden_layers
+    if config.layers:
+        architecture = first_layers(architecture, config.layers)
+    return ModelSource(name, kind, architecture, has_weights and config.weights == "auto", truncated, **extras)
+
+
+def _checkpoints(path: Path) -> list[Path]:
+    """Those of a run folder, or the one that `path` is."""
+    return [path] if (path / MANIFEST).exists() else list_checkpoints(RunFolder(path).checkpoints)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content

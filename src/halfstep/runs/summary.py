@@ -1,0 +1,55 @@
+"""The figures of summary.json that come from the metrics, and the record of what software ran."""
+
+import json
+import platform
+import socket
+import statistics
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from halfstep.runs.metrics import Record
+
+_WARM_UP_STEPS = 2
+
+
+def summarize(records: Sequence[Record]) -> dict[str, Any]:
+    timed = records[_WARM_UP_STEPS:] or records[-1:]
+
+    def known(key: str, among: Sequence[Record]) -> list[float]:
+        return [record[key] for record in among if record.get(key) is not None]
+
+    figures: dict[str, Any] = {"steps": records[-1]["step"] if records else 0}
+    figures["skipped_steps"] = sum(bool(record.get("skipped")) for record in records)
+    for key in ("loss", "valid_loss"):
+        figures[key] = next(reversed(known(key, records)), None)
+    for key in ("tokens_per_s", "tflops", "mfu"):
+        figures[key] = statistics.median(values) if (values := known(key, timed)) else None
+    return figures
+
+
+def software_manifest() -> dict[str, str | None]:
+    versions = {name: _version(name) for name in ("halfstep", "torch", "triton", "numpy")}
+    return {**versions, "python": platform.python_version(), "commit": _commit(), "host": socket.gethostname()}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    """That of a checkout, or of an install from git. A wheel has none."""
+    root = Path(__file__).parents[3]
+    try:
+        if (root / ".git").exists() and (root / "src/halfstep").is_dir():
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+        origin = json.loads(metadata.distribution("halfstep").read_text("direct_url.json") or "{}")
+    except (FileNotFoundError, metadata.PackageNotFoundError):
+        return None
+    return origin.get("vcs_info", {}).get("commit_id")

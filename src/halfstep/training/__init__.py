@@ -1,0 +1,1 @@
+"""Builds a trainer, runs its steps, and keeps the run folder."""

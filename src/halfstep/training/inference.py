@@ -1,0 +1,58 @@
+"""Evaluation and sampling of a finished model, as the commands offer them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from halfstep import hardware
+from halfstep.data.dataset import open_dataset
+from halfstep.errors import InputError
+from halfstep.models.decoder import Decoder
+from halfstep.models.generate import generate
+from halfstep.models.load import load_for_inference
+from halfstep.runs.progress import say
+from halfstep.runs.resolve import Resolved
+from halfstep.training.device import explaining_out_of_memory, using
+from halfstep.training.step import evaluate
+
+
+@contextmanager
+def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
+    config = run.config
+    device = hardware.pick_device(config.run.device)
+    dtype = hardware.pick_dtype(config.precision.dtype, device)
+    for note in run.notes:
+        say(note)
+    if run.model.kind == "preset":
+        say(f"{run.model.name} is a preset, so its weights are random.")
+    with using(device, config.run.deterministic), explaining_out_of_memory(advice):
+        yield load_for_inference(run.model, config.run.seed, device, dtype, config.run.kernels)
+
+
+def score(run: Resolved) -> dict[str, Any]:
+    """The token-mean loss on `data.valid`."""
+    data = run.config.data
+    dataset = open_dataset(data, run.tokenizer, run.model.spec.vocab_size, show_progress=True, valid_key="DATA")
+    for note in dataset.notes:
+        say(note)
+    rows = min(run.micro_batch, -(-dataset.valid_pairs // data.seq_len))
+    with _model(run, f"Lower train.micro_batch (now {rows}) or data.seq_len (now {data.seq_len}).") as model:
+        loss, tokens = evaluate(model, dataset.valid_batches(rows))
+    return {"loss": loss, "tokens": tokens, "seq_len": data.seq_len}
+
+
+def complete(run: Resolved, prompt: str, max_tokens: int, temperature: float) -> str:
+    """The prompt and what the model writes after it."""
+    tokenizer, spec = run.tokenizer, run.model.spec
+    assert tokenizer is not None
+    ids = tokenizer.encode(prompt) or [tokenizer.end_of_text]
+    if max(ids) >= spec.vocab_size:
+        raise InputError(f"--prompt has the token {max(ids)}, beyond the model's vocabulary of {spec.vocab_size}.")
+    if len(ids) + max_tokens > spec.max_positions:
+        say(f"The prompt and --max-tokens reach beyond the model's {spec.max_positions} positions.")
+    stop = run.model.stop_tokens | {tokenizer.end_of_text}
+    with _model(run, "Shorten --prompt, or lower --max-tokens.") as model:
+        seed = run.config.run.seed
+        new = generate(model, ids, max_tokens, temperature, stop=stop, vocab_size=tokenizer.vocab_size, seed=seed)
+    # Decoded together, since a token's spelling can depend on the one before it.
+    return prompt + tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :]

@@ -1,0 +1,191 @@
+"""A run from start to end. Nothing in its folder changes until the config, the data and the weights have passed."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from halfstep import hardware
+from halfstep.checkpoint import Saver
+from halfstep.data.dataset import Dataset, open_dataset
+from halfstep.errors import RunError
+from halfstep.models.generate import generate
+from halfstep.ops import backends
+from halfstep.runs import checkpoints, resume
+from halfstep.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
+from halfstep.runs.folder import RunFolder, writing
+from halfstep.runs.metrics import MetricsLog
+from halfstep.runs.progress import say
+from halfstep.runs.report import write_report
+from halfstep.runs.resolve import Resolved, resolve
+from halfstep.runs.summary import software_manifest, summarize
+from halfstep.spec.config import Config
+from halfstep.spec.counts import checkpoint_bytes, parameter_count
+from halfstep.training.device import check_state_fits, explaining_out_of_memory, training_advice, using
+from halfstep.training.loop import run_steps
+from halfstep.training.step import Trainer
+from halfstep.training.stop import StopRequests
+
+_SAMPLE_PROMPT, _SAMPLE_TOKENS = 16, 112
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Trains, or resumes if `run.dir` holds a checkpoint, and returns the content of summary.json.
+
+    Its `status` is `complete`, or `stopped` when the same call would go on. Bad input raises InputError before the
+    first step; a run that cannot go on raises RunError.
+    """
+    return train_resolved(resolve(config), time.monotonic())
+
+
+def train_resolved(run: Resolved, started: float) -> dict[str, Any]:
+    """`run.time_limit` counts from `started`."""
+    config = run.config
+    hardware.prefer_expandable_segments()
+    device = hardware.pick_device(config.run.device)
+    check_state_fits(run, device)
+    with RunFolder(str(config.run.dir)).lock() as folder:
+        notes = [*run.notes, *run.warnings()]
+        found = checkpoints.list_checkpoints(folder.checkpoints)
+        resumed = checkpoints.newest_sound(found, (WEIGHTS, OPTIMIZER), notes.append) if found else None
+        changes = resume.check_resume(run, resumed) if resumed else []
+        dataset = open_dataset(config.data, run.tokenizer, run.model.spec.vocab_size, show_progress=True)
+        summary = folder.read_summary()
+        if resumed:
+            resume.check_same_data(run, dataset.fingerprint, resumed)
+            if (
+                summary
+                and summary.get("status") == "complete"
+                and summary["steps"] == resumed.step == config.train.steps
+            ):
+                say(f"The run in {folder.path} is already complete, at step {resumed.step}; nothing was changed.")
+                return summary
+        elif summary:
+            notes.append("The earlier run in this folder left no checkpoint, so training starts from step 1.")
+        notes += changes + dataset.notes + list(_data_notes(run, dataset))
+        _check_space(run, folder, resumed)
+
+        deadline = started + config.run.time_limit if config.run.time_limit else None
+        with using(device, config.run.deterministic), StopRequests(folder.path, deadline) as stop:
+            backends.forget()
+            with explaining_out_of_memory(training_advice(run)):
+                trainer = Trainer(run, device, resumed)
+            return _train(run, trainer, dataset, folder, resumed, stop, notes)
+
+
+def _train(
+    run: Resolved,
+    trainer: Trainer,
+    dataset: Dataset,
+    folder: RunFolder,
+    resumed: Checkpoint | None,
+    stop: StopRequests,
+    notes: list[str],
+) -> dict[str, Any]:
+    done = resumed.step if resumed else 0
+    notes += checkpoints.tidy(folder.checkpoints, done)
+    folder.write_config(run.config)
+    _keep_tokenizer(run, folder, fresh=resumed is None)
+    _introduce(run, trainer, dataset, folder, done, notes)
+    description = resume.describe_run(run, dataset.fingerprint, resumed)
+    device = trainer.model.device
+    manifest = software_manifest() | hardware.manifest(device)
+
+    with MetricsLog(folder, done) as metrics:
+
+        def write_summary(status: str, **more: str) -> None:
+            figures = {**summarize(metrics.records), "peak_memory_gib": hardware.peak_memory_gib(device)}
+            figures["parameters"] = parameter_count(run.model.spec)
+            folder.write_summary(
+                {"status": status, **more, **figures, **backends.record(), "notes": notes, "manifest": manifest}
+            )
+
+        write_summary("running")
+        try:
+            with (
+                explaining_out_of_memory(training_advice(run)),
+                Saver(folder.checkpoints, description, run.config.checkpoint.keep) as saver,
+            ):
+                stopped_by = run_steps(run, trainer, dataset, folder, metrics, saver, stop.reason, done)
+        except BaseException as error:
+            with suppress(RunError):  # a full disk must not hide the first error
+                write_summary("failed", reason=str(error) or type(error).__name__)
+                write_report([folder], folder.report_file)
+            raise
+        write_summary("stopped", reason=stopped_by) if stopped_by else write_summary("complete")
+    write_report([folder], folder.report_file)
+    if stopped_by:
+        say(f"Stopped by {stopped_by} after step {metrics.records[-1]['step']}, and saved. The same command goes on.")
+    else:
+        _show_sample(run, trainer, dataset)
+    return folder.read_summary() or {}
+
+
+def _data_notes(run: Resolved, dataset: Dataset) -> Iterator[str]:
+    config = run.config
+    tokens = config.train.steps * config.train.global_batch * config.data.seq_len
+    if dataset.train_pairs and tokens > dataset.train_pairs:
+        yield f"The data will repeat: the run takes {tokens / dataset.train_pairs:,.1f} times its tokens."
+
+
+def _check_space(run: Resolved, folder: RunFolder, resumed: Checkpoint | None) -> None:
+    config = run.config
+    if every := config.checkpoint.every:
+        saves = math.ceil(config.train.steps / every) - (resumed.step if resumed else 0) // every
+        size = checkpoint_bytes(run.model.spec, config.optim.moments)
+        checkpoints.check_space(folder.checkpoints, size, saves, config.checkpoint.keep)
+
+
+def _keep_tokenizer(run: Resolved, folder: RunFolder, fresh: bool) -> None:
+    """With a copy of its own, the run can be sampled and exported after its source has gone."""
+    with writing(folder.tokenizer):
+        if folder.tokenizer.exists() and fresh:
+            shutil.rmtree(folder.tokenizer)
+        if run.tokenizer and not folder.tokenizer.exists():
+            partial = folder.tokenizer.with_name(".tokenizer.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            run.tokenizer.save(partial)
+            partial.rename(folder.tokenizer)
+
+
+def _introduce(
+    run: Resolved, trainer: Trainer, dataset: Dataset, folder: RunFolder, done: int, notes: list[str]
+) -> None:
+    config, model = run.config, trainer.model
+    precision = "BF16" if model.compute_dtype == torch.bfloat16 else "FP32"
+    start = f"resuming after step {done}" if done else "loaded" if run.model.loads_weights else "random weights"
+    data = "random tokens" if dataset.train_pairs is None else f"{dataset.train_pairs:,} tokens"
+    say(f"Model   {run.model.name}, {parameter_count(model.spec):,} parameters, {start}")
+    say(f"Data    {data}, and {dataset.valid_pairs:,} for validation")
+    say(
+        f"Steps   {config.train.steps:,} of {config.train.global_batch} x {config.data.seq_len} tokens, "
+        f"{run.micro_batch} rows at a time, in {precision} on {hardware.chip(model.device).name}"
+    )
+    say(f"Folder  {folder.path}")
+    for note in notes:
+        say(f"Note    {note}")
+
+
+def _show_sample(run: Resolved, trainer: Trainer, dataset: Dataset) -> None:
+    tokenizer, config = run.tokenizer, run.config
+    if tokenizer is None or config.data.mock:
+        return
+    batch = next(dataset.valid_batches(1), None) or dataset.train_batch(config.run.seed, 0, 1)
+    prompt = batch.tokens[: min(_SAMPLE_PROMPT, batch.cu_seqlens[1])].tolist()
+    options: dict[str, Any] = {
+        "stop": {tokenizer.end_of_text},
+        "vocab_size": tokenizer.vocab_size,
+        "seed": config.run.seed,
+    }
+    try:
+        ids = generate(trainer.model, prompt, _SAMPLE_TOKENS, 0.7, **options)
+    except RunError as error:
+        say(str(error))
+        return
+    say(f"\nA sample, after the first {len(prompt)} tokens of a document:")
+    for line in tokenizer.decode(prompt + ids).split("\n"):
+        say(f"  | {line}")

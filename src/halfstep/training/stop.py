@@ -1,0 +1,46 @@
+"""Requests to stop: signals, a time limit, or a file named STOP in the run folder. Each lets the step end first."""
+
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self
+
+from halfstep.errors import RunError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_ECHO_SECONDS = 2  # a wrapper may pass on the same Ctrl-C that the terminal has sent
+
+
+class StopRequests:
+    def __init__(self, folder: Path, deadline: float | None) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        self._file, self._deadline = folder / "STOP", deadline
+        self._signal: tuple[str, float] | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if self._signal is None:
+            self._signal = signal.Signals(number).name, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signal[1] > _ECHO_SECONDS:
+            raise RunError("Interrupted again, so the step in progress was not saved.")
+
+    def reason(self) -> str | None:
+        if self._signal:
+            return self._signal[0]
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            return "run.time_limit"
+        if self._file.exists():
+            self._file.unlink(missing_ok=True)  # or the same command could not go on
+            return "the STOP file"
+        return None

@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Workers share the cores, and oversubscribed OpenMP threads are slower than one. Set before torch is imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("kernel"):
+        pytest.importorskip("triton")
+        if not torch.cuda.is_available():
+            from support.interpreter import repair
+
+            repair()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("kernel") and torch.cuda.is_available():
+            item.add_marker("gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        # Models that were downloaded before stay where they are.
+        cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def assets():
+    if not os.environ.get("HALFSTEP_TEST_ASSETS"):
+        pytest.skip("HALFSTEP_TEST_ASSETS is not set")
+    return Path(os.environ["HALFSTEP_TEST_ASSETS"])
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Fills every uninitialised allocation with NaN, so that an element that nothing wrote shows."""
+
+    def poisoned(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return allocate_poisoned
+
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))

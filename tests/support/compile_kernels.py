@@ -1,0 +1,52 @@
+"""Compiles the kernels for one GPU without having it, and prints each binary's needs as a line of JSON.
+
+    python -m support.compile_kernels sm90 WORKLOAD...
+
+The ops are called as users call them, on CPU tensors, with every launch turned into a compilation.
+"""
+
+import importlib
+import json
+import sys
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from halfstep import hardware
+
+# Each target, and the bytes of shared memory that one block may have on it.
+TARGETS = {
+    "sm90": (GPUTarget("cuda", 90, 32), 232448),
+    "sm100": (GPUTarget("cuda", 100, 32), 232448),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), 163840),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 65536),
+}
+
+
+def pretend(arch):
+    """Returns the binaries by hash; they arrive as ops are called."""
+    target, binaries = TARGETS[arch][0], {}
+    driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: arch, get_current_stream=len)
+    triton.runtime.driver.set_active(driver)
+    hardware.INTERPRETING = True
+    hardware.chip = lambda _: hardware.Chip(arch, arch, 132)
+    launch = triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **options):
+        binary = launch(kernel, *args, grid=grid, warmup=True, **options)
+        binaries[binary.hash] = (f"{kernel.fn.__module__}.{kernel.fn.__name__}", binary)
+
+    triton.JITFunction.run = compile_only
+    return binaries
+
+
+if __name__ == "__main__":
+    arch, *workloads = sys.argv[1:]
+    binaries = pretend(arch)
+    for workload in workloads:
+        getattr(importlib.import_module("support.workloads"), workload)(arch)
+    for name, binary in binaries.values():
+        threads = binary.metadata.num_warps * TARGETS[arch][0].warp_size
+        print(json.dumps({"name": name, "shared": binary.metadata.shared, "threads": threads}))
