@@ -59,9 +59,13 @@ def dirty_memory(monkeypatch):
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+            if tensor.is_floating_point():
+                tensor.detach().fill_(torch.nan)
+            return tensor
 
         return allocate_poisoned
 
+    with torch.device("cpu"):
+        torch.empty(0)  # `with device:` lists the factory functions once, and must not list ours
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))

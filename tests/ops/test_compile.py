@@ -12,6 +12,7 @@ import halfstep
 pytest.importorskip("triton")
 from support.compile_kernels import TARGETS
 
+pytestmark = pytest.mark.compile
 HOPPER_ONLY = ("halfstep.ops.glu.kernel_gemm",)
 
 

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from halfstep import hardware
 from halfstep.ops import backends
+from halfstep.ops.library import kernel_op
 
 
 class GemmWeight(NamedTuple):
@@ -20,6 +21,11 @@ class GemmWeight(NamedTuple):
         return GemmWeight(master, master.detach().to(dtype))
 
 
+@kernel_op("halfstep.ops.cublas", mutates=["total"])
+def cublas_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """An op of our own, because `torch.compile` cannot trace PyTorch's."""
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, inside the GEMM where the library can."""
     if total.dtype == left.dtype:
@@ -27,7 +33,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         return
     refusal = None if total.is_cuda and hardware.nvidia_generation(total.device) >= 8 else "it needs an NVIDIA GPU"
     if backends.choose("weight_gradient", "auto", total, {"cublas": refusal}) == "cublas":
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        cublas_add_product(total, left, right)
     else:
         total.add_(left @ right)
 

@@ -36,22 +36,22 @@ def _block(GateUp, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _forward(GateUp, Out, count, BLOCK: tl.constexpr):
+def _swiglu_forward(GateUp, Out, count, BLOCK: tl.constexpr):
     at, _, gate, up = _block(GateUp, count, BLOCK)
     tl.store(Out + at, activate(gate, up), at < count)
 
 
 @triton.jit
-def _backward(Grad, GateUp, GradGateUp, count, BLOCK: tl.constexpr):
+def _swiglu_backward(Grad, GateUp, GradGateUp, count, BLOCK: tl.constexpr):
     at, pair_at, gate, up = _block(GateUp, count, BLOCK)
     grad_gate, grad_up = differentiate(tl.load(Grad + at, at < count).to(tl.float32), gate, up)
     tl.store(GradGateUp + pair_at, tl.interleave(grad_gate, grad_up), pair_at < 2 * tl.cast(count, tl.int64))
 
 
 def swiglu_forward(gate_up: Tensor, out: Tensor) -> None:
-    _forward[(triton.cdiv(out.numel(), _BLOCK),)](gate_up.contiguous(), out, out.numel(), _BLOCK)
+    _swiglu_forward[(triton.cdiv(out.numel(), _BLOCK),)](gate_up.contiguous(), out, out.numel(), _BLOCK)
 
 
 def swiglu_backward(grad: Tensor, gate_up: Tensor, grad_gate_up: Tensor) -> None:
     grid = (triton.cdiv(grad.numel(), _BLOCK),)
-    _backward[grid](grad.contiguous(), gate_up.contiguous(), grad_gate_up, grad.numel(), _BLOCK)
+    _swiglu_backward[grid](grad.contiguous(), gate_up.contiguous(), grad_gate_up, grad.numel(), _BLOCK)

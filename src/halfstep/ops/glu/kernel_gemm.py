@@ -12,9 +12,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from halfstep import hardware
 from halfstep.ops.glu.kernel import activate, differentiate
 
-FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "FLATTEN": True, "num_warps": 8, "num_stages": 3}
-BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "FLATTEN": True, "num_warps": 8, "num_stages": 3}
-PER_SM = 1
+FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "num_warps": 8, "num_stages": 4}
+BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
@@ -41,12 +40,12 @@ def _strips(tile, STRIPS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(
+def _gemm_swiglu_forward(
     X, Weight, GateUp, Hidden, rows, columns, depth,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr, FLATTEN: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the next tile's loads run ahead
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=True):
         row, column = _corner(tile, rows, columns, M, N, BAND)
         product = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(depth, K)):
@@ -62,19 +61,16 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _gemm_swiglu_backward(
     Grad, Weight, Pairs, GradPairs, rows, columns, depth,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr, FLATTEN: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     """A gate and its up travel as one int32, which gives them the layout of the product."""
-    finished = tl.program_id(0) - tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=FLATTEN):
+    for tile in range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0)):
         row, column = _corner(tile, rows, columns, M, N, BAND)
         product = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(depth, K)):
             product = tl.dot(Grad.load([row, step * K]), Weight.load([step * K, column]), product)
-        finished += tl.num_programs(0)
-        row, column = _corner(finished, rows, columns, M, N, BAND)
         strips = _strips(product, STRIPS)
         for index in tl.static_range(STRIPS):
             start = column + index * (N // STRIPS)
@@ -88,7 +84,7 @@ def _backward(
 
 def _grid(like: Tensor, rows: int, columns: int, tile: dict[str, int]) -> tuple[int]:
     tiles = triton.cdiv(rows, tile["M"]) * triton.cdiv(columns, tile["N"])
-    return (min(tiles, PER_SM * hardware.chip(like.device).processors),)
+    return (min(tiles, hardware.chip(like.device).processors),)
 
 
 def _tiled(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -97,7 +93,7 @@ def _tiled(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
 
 def gemm_swiglu_forward(x: Tensor, weight: Tensor, gate_up: Tensor, hidden: Tensor) -> None:
     m, n, k, strip = FORWARD["M"], FORWARD["N"], FORWARD["K"], FORWARD["N"] // FORWARD["STRIPS"]
-    _forward[_grid(x, len(x), len(weight), FORWARD)](
+    _gemm_swiglu_forward[_grid(x, len(x), len(weight), FORWARD)](
         _tiled(x, m, k), _tiled(weight, n, k), _tiled(gate_up, m, strip), _tiled(hidden, m, strip // 2),
         len(x), *weight.shape, **FORWARD,
     )  # fmt: skip
@@ -106,7 +102,7 @@ def gemm_swiglu_forward(x: Tensor, weight: Tensor, gate_up: Tensor, hidden: Tens
 def gemm_swiglu_backward(grad: Tensor, weight: Tensor, gate_up: Tensor, grad_gate_up: Tensor) -> None:
     m, n, k, strip = BACKWARD["M"], BACKWARD["N"], BACKWARD["K"], BACKWARD["N"] // BACKWARD["STRIPS"]
     depth, columns = weight.shape
-    _backward[_grid(grad, len(grad), columns, BACKWARD)](
+    _gemm_swiglu_backward[_grid(grad, len(grad), columns, BACKWARD)](
         _tiled(grad, m, k), _tiled(weight, k, n),
         _tiled(gate_up.view(torch.int32), m, strip), _tiled(grad_gate_up.view(torch.int32), m, strip),
         len(grad), columns, depth, **BACKWARD,

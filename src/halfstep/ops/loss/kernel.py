@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 8192, 16
+_BLOCK = 8192
 
 
 @triton.jit
@@ -66,12 +66,12 @@ def _cross_entropy(
 
 
 def cross_entropy_rows(
-    logits: Tensor, labels: Tensor, shares: Tensor | None, ignore_index: int, smoothing: float, z: float, softcap: float,
-    out: Tensor,
+    logits: Tensor, labels: Tensor, shares: Tensor | None, ignore_index: int, smoothing: float, z: float,
+    softcap: float, out: Tensor,
 ) -> None:  # fmt: skip
     rows, vocab = logits.shape
-    block = min(max(triton.next_power_of_2(vocab), 256), BLOCK)
+    block = min(max(triton.next_power_of_2(vocab), 256), _BLOCK)
     _cross_entropy[(rows,)](
         logits, labels.contiguous(), None if shares is None else shares.contiguous(), out, rows, ignore_index,
-        vocab, smoothing, z, softcap, block, num_warps=min(block // 256, WARPS),
+        vocab, smoothing, z, softcap, block, num_warps=max(block // 512, 1),
     )  # fmt: skip

@@ -16,7 +16,9 @@ def _tile(index, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.conste
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(X, Residual, Weight, Out, Total, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _rms_norm_forward(
+    X, Residual, Weight, Out, Total, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     at, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
     if Residual is not None:
@@ -30,7 +32,7 @@ def _forward(X, Residual, Weight, Out, Total, rows, eps, WIDTH: tl.constexpr, RO
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(
+def _rms_norm_backward(
     Grad, GradTotal, X, Weight, GradX, Partial, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     column = tl.arange(0, BLOCK)
@@ -66,7 +68,7 @@ def rms_norm_forward(
 ) -> None:
     rows, tiles, tile = _tiling(x)
     added, stored = (None, None) if residual is None else (residual.contiguous(), total)
-    _forward[(tiles,)](x.contiguous(), added, weight.contiguous(), out, stored, rows, eps, **tile)
+    _rms_norm_forward[(tiles,)](x.contiguous(), added, weight.contiguous(), out, stored, rows, eps, **tile)
 
 
 def rms_norm_backward(
@@ -76,7 +78,7 @@ def rms_norm_backward(
     programs = min(tiles, hardware.chip(x.device).processors * 16 // tile["num_warps"])
     partial = x.new_empty((programs, x.shape[-1]), dtype=torch.float32)
     passing = None if grad_total is None else grad_total.contiguous()
-    _backward[(programs,)](
+    _rms_norm_backward[(programs,)](
         grad.contiguous(), passing, x.contiguous(), weight.contiguous(), grad_x, partial, rows, eps, **tile
     )
     torch.sum(partial, 0, out=grad_weight)

@@ -47,7 +47,7 @@ def _norm_weights(Weights, is_q, is_k, HALF: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _forward(
+def _rope_forward(
     X, Cos, Sin, Weights, Q, K, V, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -68,7 +68,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
+def _rope_backward(
     GradQ, GradK, GradV, X, Cos, Sin, Weights, GradX, Partial, tokens, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -117,7 +117,7 @@ def rope_forward(
     x: Tensor, cos: Tensor, sin: Tensor, weights: Tensor | None, eps: float, kv_heads: int, *qkv: Tensor
 ) -> None:
     tiles, tile = _tiling(qkv[0], kv_heads)
-    _forward[(len(x), tiles)](x.contiguous(), cos.contiguous(), sin.contiguous(), weights, *qkv, eps, **tile)
+    _rope_forward[(len(x), tiles)](x.contiguous(), cos.contiguous(), sin.contiguous(), weights, *qkv, eps, **tile)
 
 
 def rope_backward(
@@ -130,7 +130,7 @@ def rope_backward(
     if x is not None:
         x, programs = x.contiguous(), min(tokens, 4 * hardware.chip(x.device).processors)
         partial = grad_weights.new_empty((programs * tiles, *grad_weights.shape))
-    _backward[(programs, tiles)](
+    _rope_backward[(programs, tiles)](
         grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous(), x, cos.contiguous(), sin.contiguous(),
         weights, grad_x, partial, tokens, eps, **tile,
     )  # fmt: skip
