@@ -1,6 +1,7 @@
 """The commands' names, arguments and exit codes. Their work is imported late, so that `--help` answers at once."""
 
 import enum
+import os
 import signal
 import sys
 from pathlib import Path
@@ -135,8 +136,11 @@ def _interrupted(number: int, _: object) -> None:
 
 def main() -> None:
     # Training has handlers of its own, which save first.
-    signal.signal(signal.SIGINT, _interrupted)
-    signal.signal(signal.SIGTERM, _interrupted)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, _interrupted)
+    # OpenMP's threads spin while they wait, and so starve one another once a second process shares their cores.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         app(prog_name="halfstep")
     except (InputError, RunError) as error:

@@ -14,15 +14,16 @@ from halfstep.runs.folder import RunFolder
 from halfstep.runs.progress import say
 from halfstep.runs.resolve import resolve_model
 from halfstep.runs.source import find_model
-from halfstep.spec.config import Config, ModelConfig
+from halfstep.spec.config import Config
 from halfstep.spec.recipe import apply_overrides
+from halfstep.spec.settings import COMMAND_LINE
 
 _MODEL_KEYS = ("backend", "run.seed", "run.device", "run.deterministic", "run.kernels", "model.", "precision.")
 _NOT_FOR_EVAL = ("data.train", "data.valid", "data.mock", "model.source")
 
 
 def _config(base: dict[str, Any], overrides: list[str], command: str, used: tuple[str, ...]) -> Config:
-    config = apply_overrides(base, overrides)
+    config = apply_overrides(base, overrides, COMMAND_LINE)
     for key in (override.partition("=")[0] for override in overrides):
         if key in _NOT_FOR_EVAL:
             raise InputError(f"{key} cannot be set here: `halfstep {command}` takes its input as arguments.")
@@ -67,9 +68,8 @@ def generate(model: str, prompt: str, overrides: list[str], max_tokens: int, tem
 
 
 def export(run: str, folder: Path, dtype: str) -> None:
-    if not Path(run).is_dir():
-        raise InputError(f"RUN: there is no run folder at {run}.")
-    source = find_model(ModelConfig(source=str(Path(run).resolve())), "RUN")
+    # As a path, so that a run that is named like a preset or a Hub id is still the run.
+    source = find_model(apply_overrides({"model.source": Path(run).absolute()}, (), "RUN").model, "RUN")
     if source.kind != "run":
         raise InputError(f"RUN: {run} is a Hugging Face folder already, not a run.")
 

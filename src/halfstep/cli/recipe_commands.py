@@ -1,5 +1,6 @@
 """The commands that take a recipe: train, check, data prepare and recipes."""
 
+import itertools
 import json
 import os
 import shlex
@@ -40,20 +41,32 @@ def train(words: list[str]) -> bool:
 
 def _say_what_next(run: Resolved, summary: dict[str, Any], words: list[str]) -> None:
     folder = Path(str(run.config.run.dir))
-    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     forms = {"loss": "loss {:.4f}", "valid_loss": "validation loss {:.4f}", "tokens_per_s": "{:,.0f} tokens/s"}
     figures = [form.format(summary[key]) for key, form in forms.items() if summary.get(key) is not None]
-    say(f"\nThe run is complete: {', '.join(figures)}. Its curves are in {folder / 'report.html'}.\n\nNext:")
+    say(f"\nThe run is complete: {', '.join(figures)}. Its curves are in {_typed(folder / 'report.html')}.\n\nNext:")
     commands = {}
     if run.config.checkpoint.every:
         if run.tokenizer:
-            commands["sample"] = ["generate", str(folder), "--prompt", "def "]
-        commands["export"] = ["export", str(folder), str(folder / "export")]
-        commands["go on"] = ["train", str(folder / "config.yaml"), f"train.steps={2 * run.config.train.steps}"]
+            commands["sample"] = ["generate", _typed(folder), "--prompt", "def "]
+        commands["export"] = ["export", _typed(folder), _typed(_unused(folder / "export"))]
+        commands["go on"] = ["train", _typed(folder / "config.yaml"), f"train.steps={2 * run.config.train.steps}"]
     same = [word for word in words if not word.startswith("run.dir=")]
-    commands["start anew"] = ["train", *same, f"run.dir={folder.resolve() if folder == Path() else folder}-2"]
+    commands["start anew"] = ["train", *same, f"run.dir={_typed(_unused(folder))}"]
     for purpose, command in commands.items():
         say(f"  {purpose:<11} halfstep {shlex.join(command)}")
+
+
+def _typed(path: Path) -> str:
+    """The short spelling, unless a command could take that for an option, a home folder or a preset."""
+    if not path.is_relative_to(Path.cwd()):
+        return str(path)
+    short = str(path.relative_to(Path.cwd()))
+    return f"./{short}" if short in PRESETS or short[0] in "-~" else short
+
+
+def _unused(path: Path) -> Path:
+    numbered = (Path(f"{path}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 def check(words: list[str], gpus: int, as_json: bool) -> list[str]:

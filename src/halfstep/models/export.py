@@ -21,15 +21,12 @@ SHARD_BYTES = 4 * 2**30
 
 
 def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
-    """The folder appears whole, or not at all."""
-    target = target.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} exists and is not an empty folder. Remove it, or export to another.")
+    """The model appears whole, or not at all."""
     tensors = TensorFiles(source.weight_files)
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    target = Path(os.path.realpath(target))
+    partial = _make_partial(target)
     try:
         with writing(target):
-            partial.mkdir(parents=True)
             _write_weights(partial, _shards(source, tensors, dtype))
             type_name = str(dtype).removeprefix("torch.")
             config = write_architecture(source.architecture) | {"dtype": type_name, "torch_dtype": type_name}
@@ -38,9 +35,26 @@ def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
             _write_json(partial / "generation_config.json", special | source.generation_config)
             if source.tokenizer:
                 shutil.copytree(source.tokenizer, partial, dirs_exist_ok=True)
-            partial.replace(target)
+            if partial.parent == target:
+                # No reader takes a folder without config.json for a model, so that moves last.
+                for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+                    path.rename(target / path.name)
+            else:
+                partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _make_partial(target: Path) -> Path:
+    """Inside a folder that exists, which cannot be replaced if it is a mount point or a shell stands in it."""
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} exists and is not an empty folder. Remove it, or export to another.")
+        partial = (target if target.exists() else target.parent) / f".export.{os.getpid()}.partial"
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot export to {target}: {error.strerror}.") from None
+    return partial
 
 
 def _shards(source: ModelSource, tensors: TensorFiles, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import struct
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import safetensors
 import torch
 from torch import Tensor
 
-from halfstep.errors import InputError
+from halfstep.errors import InputError, RunError
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+_BAD_PICKLE = (EOFError, LookupError, ValueError, struct.error)  # what unpickling stumbles into on other bytes
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -31,19 +33,32 @@ class TensorFiles(Mapping[str, Tensor]):
     def _names(self, path: Path) -> list[str]:
         try:
             if path.suffix == ".bin":
-                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                # PyTorch's oldest format is no archive, and cannot be mapped.
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                if not (isinstance(tensors, dict) and all(map(_is_named_tensor, tensors.items()))):
+                    raise InputError(f"{path} holds something other than tensors by name.")
                 self._pickled.update(tensors)
                 return list(tensors)
             with safetensors.safe_open(path, "pt") as file:
                 return list(file.keys())
-        except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
-            raise InputError(f"{path} is damaged, or holds more than tensors: {str(error).splitlines()[0]}") from None
+        except InputError:
+            raise
+        except pickle.UnpicklingError:  # whose text advises to run the file's code
+            raise InputError(f"{path} is damaged, or holds more than tensors.") from None
+        except (OSError, RuntimeError, safetensors.SafetensorError, *_BAD_PICKLE) as error:
+            reason = str(error).partition("\n")[0] or "it ends too early"
+            raise InputError(f"{path} is damaged: {reason}") from None
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._pickled:
             return self._pickled[name]
-        with safetensors.safe_open(self._home[name], "pt") as file:
-            return file.get_tensor(name)
+        try:
+            with safetensors.safe_open(self._home[name], "pt") as file:
+                return file.get_tensor(name)
+        except FileNotFoundError:
+            raise RunError(
+                f"{self._home[name]} was deleted while it was read, perhaps by its run. Try again."
+            ) from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._home
@@ -53,6 +68,10 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._home)
+
+
+def _is_named_tensor(item: tuple[object, object]) -> bool:
+    return isinstance(item[0], str) and isinstance(item[1], Tensor)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
@@ -73,7 +92,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
     with path.open("wb") as file:
         file.write(header)
         for _, tensor in ordered:
-            content = tensor.reshape(-1).view(torch.uint8).numpy().data
+            content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
             digest.update(content)
             file.write(content)
         file.flush()

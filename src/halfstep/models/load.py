@@ -14,7 +14,7 @@ from halfstep.models.files import TensorFiles
 from halfstep.nn.attention import Rotary
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.spec import init
-from halfstep.spec.config import ModelConfig
+from halfstep.spec.recipe import apply_overrides
 from halfstep.spec.weights import weight_table
 
 _LAYER = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")
@@ -27,10 +27,9 @@ def load_model(source: str | os.PathLike[str], *, device: str = "cpu", dtype: st
     `model(tokens)` gives hidden states, and `model.logits(hidden)` their logits. `device` and `dtype` take the
     values of `run.device` and `precision.dtype`.
     """
-    if dtype not in ("auto", "bf16", "fp32"):
-        raise InputError(f"dtype must be auto, bf16 or fp32, not {dtype!r}.")
-    found = find_model(ModelConfig(source=os.fspath(source)))
-    with (place := hardware.pick_device(device)):
+    arguments = {"model.source": source, "run.device": str(device), "precision.dtype": dtype}
+    found = find_model(apply_overrides(arguments, (), "load_model").model)
+    with (place := hardware.pick_device(str(device))):
         model = Decoder(found.spec, hardware.pick_dtype(dtype, place))
     fill(model, found, seed=0)
     return model

@@ -73,7 +73,7 @@ def resolve(config: Config) -> Resolved:
     resolved = resolve_model(config, needs_tokenizer(config.data))
     if resolved.model.architecture.attention_dropout:
         raise InputError(f"{config.model.source} asks for attention dropout. Set model.config.attention_dropout=0.")
-    if Path(resolved.model.name).is_relative_to(Path(config.run.dir).expanduser().resolve()):
+    if Path(resolved.model.name).is_relative_to(os.path.realpath(str(resolved.config.run.dir))):
         raise InputError("model.source lies inside run.dir. To resume, keep the run's own model.source.")
     return resolved
 
@@ -131,7 +131,7 @@ def _absolute(config: Config, model: ModelSource) -> Config:
         "valid": sources(data.valid),
         "cache_dir": path(data.cache_dir),
     }
-    if data.tokenizer not in ("auto", "bytes") and Path(data.tokenizer).expanduser().is_dir():
+    if data.tokenizer not in ("auto", "bytes") and os.path.isdir(str(path(data.tokenizer))):  # noqa: PTH112
         paths["tokenizer"] = path(data.tokenizer)
     return config.model_copy(
         update={

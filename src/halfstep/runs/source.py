@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -48,13 +49,13 @@ class ModelSource:
             return [newest_sound(_checkpoints(Path(self.name)), (WEIGHTS,)).path / WEIGHTS]
         for single in _WEIGHT_FILES:
             folder = fetch(self.name, [single.replace(".", "*.", 1) + "*"], "model.source")
-            if (folder / single).exists():
-                return [folder / single]
+            if os.path.lexists(folder / single):
+                return [_whole(folder / single)]
             if (index := folder / f"{single}.index.json").exists():
                 homes = _read_json(index).get("weight_map")
-                if not isinstance(homes, dict):
-                    raise InputError(f"{index} has no weight_map.")
-                return [folder / str(name) for name in dict.fromkeys(map(str, homes.values()))]
+                if not (isinstance(homes, dict) and homes and all(isinstance(name, str) for name in homes.values())):
+                    raise InputError(f"{index} needs a weight_map from each tensor's name to its file's.")
+                return [_whole(folder / name) for name in dict.fromkeys(homes.values())]
         raise InputError(
             f"model.source: {self.name} has no {' or '.join(_WEIGHT_FILES)}, nor an index of their shards. "
             "To start from random weights, set model.weights=random."
@@ -73,7 +74,14 @@ class ModelSource:
 
 def find_model(config: ModelConfig, key: str = "model.source") -> ModelSource:
     """`key` is what the user calls the source, for messages."""
-    name, path = config.source, Path(config.source).expanduser()
+    try:
+        return _find_model(config, key)
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {error.filename or config.source}: {error.strerror}.") from None
+
+
+def _find_model(config: ModelConfig, key: str) -> ModelSource:
+    name, path = config.source, Path(os.path.expanduser(config.source))  # noqa: PTH111 (pathlib raises for a ~typo)
     kind: Literal["preset", "run", "folder", "hub"]
     extras: dict[str, Any] = {}
     if name in PRESETS:
@@ -89,7 +97,7 @@ def find_model(config: ModelConfig, key: str = "model.source") -> ModelSource:
         folder = fetch(name, ["config.json", "generation_config.json", "tokenizer.json"], key, list(PRESETS))
         if not (folder / "config.json").exists():
             lacks = "checkpoint yet" if RunFolder(folder).config_file.exists() else "config.json and no checkpoint"
-            raise InputError(f"{key}: {name} has no {lacks}.")
+            raise InputError(f"{key}: {name} has no {lacks}.{_model_nearby(folder)}")
         kind, name = ("folder", str(path.resolve())) if path.is_dir() else ("hub", name)
         hf_config = _read_json(folder / "config.json")
         # Weights in a form that we do not read must end in an error, not in a random model.
@@ -98,7 +106,7 @@ def find_model(config: ModelConfig, key: str = "model.source") -> ModelSource:
         )
         extras["tokenizer"] = name if (folder / "tokenizer.json").exists() else None
         if (generation := folder / "generation_config.json").exists():
-            extras["generation_config"] = _read_json(generation)
+            extras["generation_config"] = _read_generation_config(generation)
 
     overrides = config.config | ({"initializer_range": config.init_std} if config.init_std else {})
     architecture = read_architecture(hf_config, config.source, overrides)
@@ -111,6 +119,32 @@ def find_model(config: ModelConfig, key: str = "model.source") -> ModelSource:
 def _checkpoints(path: Path) -> list[Path]:
     """Those of a run folder, or the one that `path` is."""
     return [path] if (path / MANIFEST).exists() else list_checkpoints(RunFolder(path).checkpoints)
+
+
+def _model_nearby(folder: Path) -> str:
+    """A hint for a user who named the folder of all runs, or the checkpoints of one."""
+    inside = [path.parent for name in ("config.json", "checkpoints", MANIFEST) for path in folder.glob(f"*/{name}")]
+    return f" Did you mean {max(inside, key=lambda path: path.stat().st_mtime)}?" if inside else ""
+
+
+def _whole(path: Path) -> Path:
+    """Refuses what an unfinished download leaves in a weight file's place."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the weights in {path}: {getattr(error, 'strerror', error)}.") from None
+    if start.startswith(b"version ") and b"git-lfs" in start:
+        raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    return path
+
+
+def _read_generation_config(path: Path) -> dict[str, Any]:
+    content = _read_json(path)
+    ends = content.get("eos_token_id")
+    if ends is not None and not all(type(token) is int for token in (ends if isinstance(ends, list) else [ends])):
+        raise InputError(f"{path}: eos_token_id must be a token's id or a list of them, not {ends!r}.")
+    return content
 
 
 def _read_json(path: Path) -> dict[str, Any]:

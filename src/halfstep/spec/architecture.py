@@ -55,8 +55,13 @@ def write_architecture(architecture: Family) -> HfConfig:
     rope["rope_type"] = architecture.rope_parameters.rope_type
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     derived = {key for key in ("head_dim", "layer_types") if getattr(architecture, key, None) is None}
+    # Left out or null, these two would mean another number to some family or reader.
+    mixer = architecture.block(0).mixer
+    sizes = {"head_dim": mixer.head_dim} if type(architecture).model_fields["head_dim"].default else {}
     return {
         **architecture.model_dump(exclude=derived),
+        **sizes,
+        "num_key_value_heads": mixer.kv_heads,
         "architectures": [architecture.architecture],
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],

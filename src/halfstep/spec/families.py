@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from halfstep.spec.model import AttentionSpec, BlockSpec, MlpSpec, ModelSpec
 from halfstep.spec.rope import RopeSpec
@@ -33,6 +42,14 @@ class Family(BaseModel):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields.get(str(info.field_name))
+        if isinstance(value, bool) and field and field.annotation is not bool:
+            raise ValueError("it cannot be true or false")
+        return value
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

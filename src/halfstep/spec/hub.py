@@ -1,12 +1,16 @@
 """Finds the folder behind a local path or a Hugging Face Hub id."""
 
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from halfstep.errors import InputError, did_you_mean
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PATIENCE_SECONDS = 10  # the client itself waits without end for its first answer
 
 
 def fetch(source: str, patterns: Sequence[str], key: str, known: Sequence[str] = ()) -> Path:
@@ -14,19 +18,61 @@ def fetch(source: str, patterns: Sequence[str], key: str, known: Sequence[str] =
 
     `key` is what the user set, and `known` the built-in names that they may have misspelt.
     """
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise InputError(f"{key}: {source} is a file; give the folder that holds it.")
-    hint = did_you_mean(source, known)
-    if not _HUB_ID.fullmatch(source) or (hint and "/" not in source):
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib raises for an unknown ~user)
+    try:
+        if folder.is_dir():
+            os.listdir(folder)  # noqa: PTH208 (raises if the folder is closed to us)
+            return folder
+        if folder.exists():
+            raise InputError(f"{key}: {source} is a file; give the folder that holds it.")
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {source}: {error.strerror}.") from None
+    if misspelt := did_you_mean(source, known) if "/" not in source else "":
+        raise InputError(f"{key}: {source} is not a folder or a known name.{misspelt}")
+    hint = _folder_hint(folder)
+    if not _HUB_ID.fullmatch(source):
         raise InputError(f"{key}: {source} is not a folder or a known name.{hint}")
+    try:
+        return _download(source, list(patterns))
+    except Exception as error:  # The Hub client's errors, and those of its transports, share no other base.
+        raise InputError(f"{key}: {source} is not a folder, and {_why_not(error)}{hint}") from error
 
-    import huggingface_hub
+
+def _download(source: str, patterns: list[str]) -> Path:
+    import huggingface_hub as hub
+
+    def from_cache(revision: str | None) -> Path:
+        return Path(hub.snapshot_download(source, revision=revision, allow_patterns=patterns, local_files_only=True))
 
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(patterns)))
-    except Exception as error:  # The Hub client's errors, and those of its transports, share no other base.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise InputError(f"{key}: {source} is not a folder, and the Hub did not give it: {reason}") from error
+        listing = hub.HfApi().model_info(source, timeout=_PATIENCE_SECONDS)
+    except Exception:  # Whatever keeps the Hub from answering, an earlier download serves; without one it is an error.
+        with suppress(FileNotFoundError):
+            return from_cache(None)
+        raise
+    names = [file.rfilename for file in listing.siblings or ()]
+    wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+    if names and all(isinstance(hub.try_to_load_from_cache(source, x, revision=listing.sha), str) for x in wanted):
+        with suppress(FileNotFoundError):
+            return from_cache(listing.sha)  # which draws no progress bar
+    return Path(hub.snapshot_download(source, allow_patterns=patterns))
+
+
+def _why_not(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated on the Hub. Accept its terms there, and run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the Hub has no such model. If it is private, run `hf auth login`."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "the files needed are not in the Hub's cache, while HF_HUB_OFFLINE is set."
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return f"the Hub did not give it: {reason.rstrip('.')}."
+
+
+def _folder_hint(missing: Path) -> str:
+    with suppress(OSError, ValueError):
+        nearby = [path.name for path in missing.parent.iterdir() if path.is_dir()]
+        return did_you_mean(missing.name, nearby)
+    return ""

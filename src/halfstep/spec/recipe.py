@@ -42,17 +42,18 @@ def load_with_origins(
     values, origins = _merge([*_recipe_layers(source, (), set()), *_override_layers(overrides)])
     config = _validate(values, origins)
     if config.run.dir is None:
-        # Only what was set counts, so a key added to the schema does not move anyone's folder.
-        chosen = {key: value for key, value in flatten(config).items() if key in values}
+        # Only what was set counts, so a key added to the schema does not move anyone's folder. A job that is
+        # given another time limit is still the same run.
+        chosen = {key: value for key, value in flatten(config).items() if key in values and key != "run.time_limit"}
         digest = hashlib.sha256(json.dumps(_canonical(chosen), sort_keys=True).encode()).hexdigest()
         stem = os.fsencode(Path(source).stem).decode(errors="replace")
         config = _validate(values | {"run.dir": f"runs/{stem}-{digest[:8]}"}, origins)
     return config, origins
 
 
-def apply_overrides(base: Mapping[str, Any], overrides: Overrides) -> Config:
+def apply_overrides(base: Mapping[str, Any], overrides: Overrides, origin: str = "base config") -> Config:
     """As `load_config`, over nested values in place of a recipe, and with no run folder made up."""
-    return _validate(*_merge([settings.from_mapping(base, "base config"), *_override_layers(overrides)]))
+    return _validate(*_merge([settings.from_mapping(base, origin), *_override_layers(overrides)]))
 
 
 def shipped_recipes() -> dict[str, str]:

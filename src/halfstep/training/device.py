@@ -32,11 +32,19 @@ def using(device: torch.device, deterministic: bool) -> Iterator[None]:
 def check_state_fits(run: Resolved, device: torch.device) -> None:
     """On the CPU nothing later could say so: the system kills a process that outgrows its memory."""
     spec = run.model.spec
-    needed = checkpoint_bytes(spec, run.config.optim.moments) + 4 * parameter_count(spec)
+    saved = checkpoint_bytes(spec, run.config.optim.moments)
+    state = saved + 4 * parameter_count(spec)
+    check_fits("The weights, gradients and optimizer state", state, device, _smaller_state(run))
+    if run.config.checkpoint.every:  # a checkpoint is written from a copy in host memory
+        on_host = saved + (state if device.type == "cpu" else 0)
+        check_fits("Training and saving", on_host, torch.device("cpu"), _smaller_state(run))
+
+
+def check_fits(what: str, needed: int, device: torch.device, advice: str) -> None:
     if needed > (capacity := hardware.memory_bytes(device)):
+        place = "the host" if device.type == "cpu" else hardware.chip(device).name
         raise InputError(
-            f"The weights, gradients and optimizer state need {needed / 2**30:,.1f} GiB, and "
-            f"{hardware.chip(device).name} has {capacity / 2**30:,.1f} GiB of memory. {_smaller_state(run)}"
+            f"{what} need {needed / 2**30:,.1f} GiB, and {place} has {capacity / 2**30:,.1f} GiB of memory. {advice}"
         )
 
 

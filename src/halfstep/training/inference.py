@@ -12,7 +12,8 @@ from halfstep.models.generate import generate
 from halfstep.models.load import load_for_inference
 from halfstep.runs.progress import say
 from halfstep.runs.resolve import Resolved
-from halfstep.training.device import explaining_out_of_memory, using
+from halfstep.spec.counts import parameter_count
+from halfstep.training.device import check_fits, explaining_out_of_memory, using
 from halfstep.training.step import evaluate
 
 
@@ -21,6 +22,8 @@ def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
     config = run.config
     device = hardware.pick_device(config.run.device)
     dtype = hardware.pick_dtype(config.precision.dtype, device)
+    smaller = "precision.dtype=bf16, " * (dtype.itemsize > 2) + "a smaller model or a larger device"
+    check_fits("The weights", parameter_count(run.model.spec) * dtype.itemsize, device, f"Choose {smaller}.")
     for note in run.notes:
         say(note)
     if run.model.kind == "preset":
@@ -33,7 +36,7 @@ def score(run: Resolved) -> dict[str, Any]:
     """The token-mean loss on `data.valid`."""
     data = run.config.data
     dataset = open_dataset(data, run.tokenizer, run.model.spec.vocab_size, show_progress=True, valid_key="DATA")
-    for note in dataset.notes:
+    for note in (*run.warnings(), *dataset.notes):
         say(note)
     rows = min(run.micro_batch, -(-dataset.valid_pairs // data.seq_len))
     with _model(run, f"Lower train.micro_batch (now {rows}) or data.seq_len (now {data.seq_len}).") as model:

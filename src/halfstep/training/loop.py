@@ -42,8 +42,9 @@ def run_steps(
         skipped_in_a_row = skipped_in_a_row + 1 if record.get("skipped") else 0
         if skipped_in_a_row:
             say(f"Step {record['step']} is skipped: its loss or its gradient is not finite.")
-        if skipped_in_a_row >= config.train.max_skipped_steps or skipped_in_a_row == last:
-            raise RunError(f"{skipped_in_a_row} steps in a row were not finite. Lower optim.lr, or check the data.")
+        if skipped_in_a_row >= config.train.max_skipped_steps or skipped_in_a_row == last - done:
+            steps = f"{skipped_in_a_row} steps in a row were" if skipped_in_a_row > 1 else f"Step {record['step']} was"
+            raise RunError(f"{steps} not finite. Lower optim.lr, or check the data.")
 
     with (
         open_trackers(config, folder, done) as trackers,

@@ -57,12 +57,11 @@ def train_resolved(run: Resolved, started: float) -> dict[str, Any]:
         summary = folder.read_summary()
         if resumed:
             resume.check_same_data(run, dataset.fingerprint, resumed)
-            if (
-                summary
-                and summary.get("status") == "complete"
-                and summary["steps"] == resumed.step == config.train.steps
-            ):
+            complete = summary and summary.get("status") == "complete"
+            if summary and complete and summary.get("steps") == resumed.step == config.train.steps:
                 say(f"The run in {folder.path} is already complete, at step {resumed.step}; nothing was changed.")
+                for change in changes:
+                    say(f"{change} No step is left to apply that to.")
                 return summary
         elif summary:
             notes.append("The earlier run in this folder left no checkpoint, so training starts from step 1.")
@@ -143,12 +142,13 @@ def _check_space(run: Resolved, folder: RunFolder, resumed: Checkpoint | None) -
 def _keep_tokenizer(run: Resolved, folder: RunFolder, fresh: bool) -> None:
     """With a copy of its own, the run can be sampled and exported after its source has gone."""
     with writing(folder.tokenizer):
-        if folder.tokenizer.exists() and fresh:
-            shutil.rmtree(folder.tokenizer)
-        if run.tokenizer and not folder.tokenizer.exists():
-            partial = folder.tokenizer.with_name(".tokenizer.partial")
-            shutil.rmtree(partial, ignore_errors=True)
+        partial = folder.tokenizer.with_name(".tokenizer.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        if run.tokenizer:  # on a resume too: over token files, it may have been changed
             run.tokenizer.save(partial)
+        if folder.tokenizer.exists() and (fresh or run.tokenizer):
+            shutil.rmtree(folder.tokenizer)
+        if run.tokenizer:
             partial.rename(folder.tokenizer)
 
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -26,6 +27,8 @@ class StopRequests:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._file.unlink()  # the request is met, however the run ended, and must not stop the next
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -40,7 +43,4 @@ class StopRequests:
             return self._signal[0]
         if self._deadline is not None and time.monotonic() >= self._deadline:
             return "run.time_limit"
-        if self._file.exists():
-            self._file.unlink(missing_ok=True)  # or the same command could not go on
-            return "the STOP file"
-        return None
+        return "the STOP file" if self._file.is_file() else None

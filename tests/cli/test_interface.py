@@ -1,0 +1,77 @@
+"""Names that scripts depend on. More may be added; none of these may go."""
+
+import importlib
+import re
+import subprocess
+import sys
+
+import pytest
+from support import runs
+
+from halfstep.spec.keys import KEYS
+from halfstep.spec.recipe import shipped_recipes
+
+COMMANDS = {
+    "train": "",
+    "check": "--gpus --strict --json",
+    "recipes": "",
+    "eval": "--json",
+    "generate": "--prompt --max-tokens --temperature",
+    "export": "--dtype",
+    "data prepare": "",
+    "report": "--out",
+}
+SECTIONS = {
+    "run": "dir seed device deterministic time_limit kernels",
+    "model": "source weights layers config init_std",
+    "data": "train valid valid_fraction tokenizer seq_len mock cache_dir text_field skip_bad_rows separator mask_eod",
+    "train": "task steps global_batch micro_batch eval_every recompute label_smoothing z_loss max_skipped_steps",
+    "optim": "name lr min_lr warmup_steps schedule decay_steps weight_decay betas eps clip moments",
+    "precision": "dtype recipe",
+    "checkpoint": "every keep",
+    "log": "tensorboard wandb profile_step",
+}
+PUBLIC = {
+    "halfstep": "InputError RunError load_config load_model ops train",
+    "halfstep.ops": "attention linear_cross_entropy rms_norm rope swiglu",
+}
+
+
+@pytest.mark.parametrize(("command", "flags"), COMMANDS.items())
+def test_commands_and_flags(command, flags):
+    result = runs.cli(*command.split(), "--help")
+    assert result.code == 0 and set(flags.split()) <= set(re.findall(r"--[\w-]+", result.out))
+
+
+def test_keys_and_recipes():
+    assert {"backend", *(f"{name}.{key}" for name, keys in SECTIONS.items() for key in keys.split())} <= KEYS.keys()
+    assert {"quickstart", "pretrain", "bench-llama-1b", "bench-llama-8b"} <= shipped_recipes().keys()
+
+
+@pytest.mark.parametrize(("name", "members"), PUBLIC.items())
+def test_python_names(name, members):
+    module = importlib.import_module(name)
+    assert set(members.split()) <= set(module.__all__) and all(hasattr(module, member) for member in module.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [
+        ("--help", "torch numpy pydantic"),
+        ("check", "torch triton transformers"),
+        ("recipes", "torch"),
+        ("data prepare data.train=text.jsonl", "torch"),
+    ],
+)
+def test_describing_a_run_imports_no_framework(arguments, absent):
+    result = runs.finish(
+        runs.child("import atexit, sys; atexit.register(lambda: print(*sys.modules))", *arguments.split())
+    )
+    loaded = set(result.out.splitlines()[-1].split())
+    assert result.code == 0 and "halfstep.cli.main" in loaded and not loaded & set(absent.split())
+
+
+def test_the_module_gives_the_exit_code_and_one_line():
+    result = subprocess.run([sys.executable, "-m", "halfstep", "check", "lr=1"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "error: command line: unknown key lr. Did you mean optim.lr?\n"
