@@ -27,10 +27,18 @@ class KVCache:
         self.keys, self.values = torch.empty(2, 1, capacity, spec.kv_heads, spec.head_dim, dtype=dtype, device=device)
         self.length = 0
 
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + k.shape[1]
-        self.keys[:, start : self.length], self.values[:, start : self.length] = k, v
-        return self.keys[:, : self.length], self.values[:, : self.length]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], backend: str) -> Tensor:
+        """Adds the tokens to the cache, and attends over all that it then holds."""
+        seen = self.length
+        if seen:
+            mixed = ops.decode_attention(
+                q, self.keys, self.values, k, v, cache_seqlens=seen, causal=True, window=window, backend=backend
+            )
+        else:  # the prompt has as many queries as keys, which is the training kernels' shape
+            self.keys[:, : k.shape[1]], self.values[:, : k.shape[1]] = k, v
+            mixed = ops.attention(q, k, v, causal=True, window=window, backend=backend)
+        self.length = seen + k.shape[1]
+        return mixed
 
 
 class Rotary(nn.Module):
@@ -68,16 +76,18 @@ class Attention(nn.Module):
         q, k, v = split_and_rope(qkv_THD, spec.kv_heads, *angles, q_weight, k_weight, self.eps, self.backend)
         if documents.cu_seqlens is None:
             q, k, v = (heads.unflatten(0, (-1, documents.longest)) for heads in (q, k, v))
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        mixed = ops.attention(
-            q,
-            k,
-            v,
-            causal=True,
-            window=(spec.window - 1 if spec.window else -1, 0),
-            cu_seqlens=documents.cu_seqlens,
-            max_seqlen=documents.longest,
-            backend=self.backend,
-        )
+        window = (spec.window - 1 if spec.window else -1, 0)
+        if cache is None:
+            mixed = ops.attention(
+                q,
+                k,
+                v,
+                causal=True,
+                window=window,
+                cu_seqlens=documents.cu_seqlens,
+                max_seqlen=documents.longest,
+                backend=self.backend,
+            )
+        else:
+            mixed = cache.attend(q, k, v, window, self.backend)
         return self.out(mixed.reshape(x_TD.shape[0], -1))

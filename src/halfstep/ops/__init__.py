@@ -1,9 +1,10 @@
 """Operations on plain tensors. Each has a PyTorch reference, and takes `backend`: `auto`, `reference` or a name."""
 
 from halfstep.ops.attention import attention
+from halfstep.ops.decode import decode_attention
 from halfstep.ops.glu import swiglu
 from halfstep.ops.loss import linear_cross_entropy
 from halfstep.ops.norm import add_rms_norm, rms_norm
 from halfstep.ops.rotary import rope
 
-__all__ = ["add_rms_norm", "attention", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
+__all__ = ["add_rms_norm", "attention", "decode_attention", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
