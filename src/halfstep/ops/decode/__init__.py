@@ -101,7 +101,8 @@ def _kernels(
     new = 0 if k is None else k.shape[1]
     if k is not None and v is not None:
         decode_append(k, v, *cache, *rotary, q.shape[1])
-    return decode_attend(q, *cache, *rotary, *scores, new, splits)
+    fields = (*cache, *rotary, *scores)
+    return decode_attend(q, *fields, new, splits)
 
 
 # An op's arguments are flat, so these two spell out the fields of Cache, Rotary and Scores.
