@@ -107,6 +107,13 @@ def test_a_run_folder_that_cannot_be_made(folder):
     assert "run.dir" in runs.refusal("train", *runs.words(f"run.dir={folder}"))
 
 
+def test_an_error_of_the_system_is_one_line_too(tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir("gone")
+    (tmp_path / "gone").rmdir()
+    assert runs.cli("check") == (1, "", "error: [Errno 2] No such file or directory\n")
+
+
 def test_check_says_where_each_value_came_from():
     Path("mine.yaml").write_text("extends: quickstart\noptim:\n  lr: 2e-5\n")
     result = runs.cli("check", "mine.yaml", "train.steps=100", "--json")

@@ -1,6 +1,7 @@
 """Checkpoints under kills, damage and full disks."""
 
 import json
+import os
 import shutil
 import signal
 import threading
@@ -129,6 +130,20 @@ def test_with_every_checkpoint_damaged_a_run_never_starts_again_from_nothing():
         message = runs.refusal(*command)
         assert "step-6 is damaged" in message and "step-4 is damaged" in message
     assert runs.contents() == before and not Path("out").exists()
+
+
+def test_checkpoints_on_a_disk_that_is_not_mounted_do_not_pass_for_none():
+    runs.train()
+    shutil.rmtree("run/checkpoints")
+    Path("run/checkpoints").symlink_to("/no/such/disk")
+    before = runs.contents()
+    assert "Cannot read" in runs.refusal("train", *runs.words()) and runs.contents() == before
+
+
+def test_a_read_only_checkpoint_folder_is_refused_before_the_first_step(monkeypatch):
+    runs.train()
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).name != "checkpoints")  # modes do not bind root
+    assert "Cannot write to" in runs.refusal("train", *runs.words("train.steps=8")) and len(runs.records()) == 4
 
 
 def test_an_export_falls_back_too():

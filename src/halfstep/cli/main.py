@@ -98,7 +98,7 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Option(help="The text to go on from.")],
     overrides: Overrides = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
+    max_tokens: Annotated[int, typer.Option(min=1, max=10**9, help="The most tokens to write.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
 ) -> None:
     """Sample from a model. run.seed=N gives another sample."""
@@ -143,7 +143,7 @@ def main() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         app(prog_name="halfstep")
-    except (InputError, RunError) as error:
+    except (InputError, RunError, OSError) as error:
         from contextlib import redirect_stdout
 
         from halfstep.runs.progress import say

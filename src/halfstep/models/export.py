@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.data.tokenizer import load_tokenizer
 from halfstep.errors import InputError
 from halfstep.models.files import TensorFiles, write_tensors
 from halfstep.runs.folder import writing
@@ -23,6 +24,7 @@ SHARD_BYTES = 4 * 2**30
 def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
     """The model appears whole, or not at all."""
     tensors = TensorFiles(source.weight_files)
+    tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
     target = Path(os.path.realpath(target))
     partial = _make_partial(target)
     try:
@@ -33,8 +35,8 @@ def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
             _write_json(partial / "config.json", config)
             special = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
             _write_json(partial / "generation_config.json", special | source.generation_config)
-            if source.tokenizer:
-                shutil.copytree(source.tokenizer, partial, dirs_exist_ok=True)
+            if tokenizer:
+                tokenizer.save(partial)
             if partial.parent == target:
                 # No reader takes a folder without config.json for a model, so that moves last.
                 for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):

@@ -40,7 +40,13 @@ class Checkpoint:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Newest first."""
-    names = [match for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))]
+    try:
+        names = [match for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))]
+    except OSError as error:
+        # A folder that cannot be listed must not pass for an empty one, or the run would start again from nothing.
+        if os.path.lexists(folder):
+            raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+        return []
     return [folder / match[0] for match in sorted(names, key=lambda match: -int(match[1]))]
 
 
@@ -129,6 +135,8 @@ def tidy(folder: Path, resume_step: int) -> Iterator[str]:
 
 def check_space(folder: Path, size: int, saves: int, keep: int) -> None:
     """A new checkpoint is complete before an old one goes, so one more than `keep` must fit."""
+    if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write to {folder}: Permission denied.")
     count = min(saves, max(keep + 1 - len(list_checkpoints(folder)), 1))
     free = shutil.disk_usage(folder if folder.exists() else folder.parent).free
     if count * size > free:
