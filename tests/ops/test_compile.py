@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 import halfstep
+from halfstep.ops.attention.fused import gluon_refusal
 
 pytest.importorskip("triton")
 from support.compile_kernels import TARGETS
 
 pytestmark = pytest.mark.compile
-HOPPER_ONLY = ("halfstep.ops.glu.kernel_gemm",)
+GLUON = ("_attention_hopper", "_attention_transpose_values")
+HOPPER_ONLY = ("_gemm_swiglu", *GLUON)
 
 
 def compiled(arch, *workloads):
@@ -29,15 +31,21 @@ def launched_kernels():
     """Every `kernel[grid](...)` in the source."""
     root = Path(halfstep.__file__).parent
     for path in root.rglob("kernel*.py"):
-        module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript):
-                yield f"{module}.{node.func.value.id}"
+                yield node.func.value.id
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_within_the_chips_limits(arch):
-    binaries = compiled(arch, "layers")
-    expected = {name for name in launched_kernels() if arch == "sm90" or not name.startswith(HOPPER_ONLY)}
+    binaries = compiled(arch, "layers", "attention", "decode")
+    absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
+    expected = {name for name in launched_kernels() if not name.startswith(absent)}
     assert {binary["name"] for binary in binaries} == expected
     assert [binary for binary in binaries if binary["shared"] > TARGETS[arch][1] or binary["threads"] > 1024] == []
+
+
+def test_new_lengths_compile_nothing():
+    names = [binary["name"] for binary in compiled("sm90", "many_lengths")]
+    assert names.count("_attention_plan") == 2  # whole rows, and packed ones
+    assert len(names) - 2 == len(set(names)) - 1

@@ -36,7 +36,7 @@ def pretend(arch):
 
     def compile_only(kernel, *args, grid, warmup, **options):
         binary = launch(kernel, *args, grid=grid, warmup=True, **options)
-        binaries[binary.hash] = (f"{kernel.fn.__module__}.{kernel.fn.__name__}", binary)
+        binaries[binary.hash] = (kernel.fn.__name__, binary)
 
     triton.JITFunction.run = compile_only
     return binaries

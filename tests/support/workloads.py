@@ -4,9 +4,11 @@ import torch
 
 from halfstep import ops
 from halfstep.ops.adamw import Rates, adamw_update
+from halfstep.ops.attention.fused import gluon_refusal
 from halfstep.ops.glu import gated_mlp
 from halfstep.ops.linear import GemmWeight
 from halfstep.ops.rotary import split_and_rope
+from support.decode_workloads import decode  # noqa: F401
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -37,3 +39,37 @@ def layers(arch):
         weight, moment = torch.zeros(4096), torch.zeros(4096, dtype=moments)
         rates = Rates(1e-3, 0.9, 0.95, 1e-8, 0.1)
         adamw_update(weight, weight, moment, moment, weight.bfloat16(), torch.zeros(4), rates, "triton")
+
+
+def attention(arch):
+    def run(width, dtype=torch.bfloat16, v_width=None, packed=False, backend="triton", **options):
+        q, k, v = (leaf(1, 1024, h, w, dtype=dtype) for h, w in ((4, width), (2, width), (2, v_width or width)))
+        if packed:
+            q, k, v, options["cu_seqlens"] = q[0], k[0], v[0], torch.tensor([0, 1024], dtype=torch.int32)
+        backward(ops.attention(q, k, v, causal=True, backend=backend, **options))
+
+    everything = {"softcap": 30.0, "dropout": 0.1, "alibi_slopes": torch.zeros(4), "sinks": leaf(4), "return_lse": True}
+    for width in (64, 128, 256):
+        run(width, packed=width == 128)
+    run(256, torch.float16, bias=leaf(1024, 1024), **everything)
+    run(256, torch.float32)
+    if arch != "gfx1100":
+        run(256, fp8=True)
+    if arch == "sm90":
+        run(128, window=(127, 0))
+        run(64, bias=leaf(1024, 1024, dtype=torch.float32), **everything)
+    if arch == "sm90" and not gluon_refusal():
+        run(64, packed=True, backend="hopper", sinks=leaf(4))
+        run(128, backend="hopper")
+        run(192, torch.float16, 128, backend="hopper")
+        run(128, backend="hopper", fp8=True)
+
+
+def many_lengths(arch):
+    """Lengths of every kind that Triton tells apart: 1, multiples of 16, and others."""
+    for backend in ["triton"] if gluon_refusal() else ["triton", "hopper"]:
+        for length in [1, 16, *range(100, 150), 4096]:
+            rows, packed = leaf(2, length, 2, 64), leaf(length, 2, 64)
+            cu_seqlens = torch.linspace(0, length, 2 + length % 17).int()
+            backward(ops.attention(rows, rows, rows, causal=True, backend=backend))
+            backward(ops.attention(packed, packed, packed, cu_seqlens=cu_seqlens, max_seqlen=length, backend=backend))

@@ -57,6 +57,19 @@ def nvidia_generation(device: torch.device) -> int:
     return chip(device).nvidia_generation
 
 
+@torch.compiler.assume_constant_result
+def has_fp8(device: torch.device) -> bool:
+    """Whether Triton can multiply FP8 here. On the CPU, its interpreter can."""
+    arch = chip(device).arch
+    return arch in ("cpu", "sm89", "gfx942", "gfx950") or arch.startswith("gfx12") or nvidia_generation(device) >= 9
+
+
+@torch.compiler.assume_constant_result
+def fp8_type(device: torch.device) -> torch.dtype:
+    """The chip's E4M3. That of gfx942 has no negative zero, and half the range."""
+    return torch.float8_e4m3fnuz if chip(device).arch == "gfx942" else torch.float8_e4m3fn
+
+
 def pick_device(request: str) -> torch.device:
     count = torch.cuda.device_count() if request != "cpu" and torch.cuda.is_available() else 0
     if request == "cpu" or (request == "auto" and not count):

@@ -6,5 +6,15 @@ from halfstep.ops.glu import swiglu
 from halfstep.ops.loss import linear_cross_entropy
 from halfstep.ops.norm import add_rms_norm, rms_norm
 from halfstep.ops.rotary import rope
+from halfstep.ops.tuning import autotune
 
-__all__ = ["add_rms_norm", "attention", "decode_attention", "linear_cross_entropy", "rms_norm", "rope", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "autotune",
+    "decode_attention",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
+    "swiglu",
+]

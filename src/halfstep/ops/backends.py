@@ -31,16 +31,20 @@ def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | N
         raise ValueError(f"{op} cannot run on {requested}: {refusals[requested]}")
     else:
         chosen = requested
-    if not torch.compiler.is_compiling():
-        used[op].add(chosen)
+    note(op, chosen)
     return chosen
 
 
-def triton_refusal(tensor: Tensor) -> str | None:
+def note(op: str, backend: str) -> None:
+    if not torch.compiler.is_compiling():
+        used[op].add(backend)
+
+
+def triton_refusal(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
     if not tensor.is_cuda and not hardware.INTERPRETING:
         return "it needs a GPU, or TRITON_INTERPRET=1"
-    if tensor.dtype not in _FLOATS:
-        return f"it does not take {tensor.dtype}"
+    if (dtype or tensor.dtype) not in _FLOATS:
+        return f"it does not take {dtype or tensor.dtype}"
     return hardware.WHY_NO_TRITON
 
 

@@ -1,4 +1,4 @@
-"""The attention kernels that come with PyTorch, each with the calls that it must leave to another."""
+"""The attention kernels that come with PyTorch: cuDNN's on NVIDIA GPUs, and its own on the CPU."""
 
 import torch
 from torch import Tensor
@@ -7,63 +7,45 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from halfstep import hardware
 from halfstep.ops.attention import reference
-from halfstep.ops.attention.call import Call, each_sequence
+from halfstep.ops.attention.call import Call
 
 
-def _flash_refusal(q: Tensor, k: Tensor, v: Tensor, call: Call) -> str | None:
-    if hardware.nvidia_generation(q.device) < 8:
-        return "it needs an NVIDIA GPU, Ampere or later"
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return "it takes BF16 and FP16"
-    if q.shape[-1] != v.shape[-1] or q.shape[-1] % 8 or q.shape[-1] > 128:
-        return "it takes one head size, a multiple of 8 up to 128"
-    if not (q.numel() and k.numel()):
-        return "it does not take empty tensors"
+def sdpa_refusal(q: Tensor, call: Call, extras: bool) -> str | None:
+    features = (call.slopes, call.bias, call.sinks, call.seed, call.descales)
+    if extras or call.softcap or call.scale <= 0 or any(feature is not None for feature in features):
+        return "it takes only masks, and gives only the output"
     return None
 
 
-def _cudnn_refusal(q: Tensor, k: Tensor, v: Tensor, call: Call) -> str | None:
-    if call.cu_q is not None:
-        return "it is slow on packed documents"
-    if call.left >= 0 or call.right > 0 or call.longest_q != call.longest_k or call.longest_q == 1:
-        return "it takes equal lengths with no window"
-    if torch.are_deterministic_algorithms_enabled():
-        return "its backward is not deterministic"
-    return _flash_refusal(q, k, v, call)
+def cudnn_refusal(q: Tensor, v: Tensor, call: Call, extras: bool, deterministic: bool) -> str | None:
+    if not q.is_cuda or hardware.nvidia_generation(q.device) < 8:
+        return "it needs an NVIDIA GPU, Ampere or later"
+    if q.dtype not in (torch.bfloat16, torch.float16) or not q.shape[3] == v.shape[3] <= 128 or q.shape[3] % 8:
+        return "it takes BF16 and FP16, with one head size, a multiple of 8 up to 128"
+    if call.cu_q is not None or call.left >= 0 or call.right > 0 or not 1 < call.longest_q == call.longest_k:
+        return "it takes whole rows of equal length, with no window"
+    if not 0 < q.numel() < 2**31:
+        return "it takes from 1 to 2^31 elements"
+    return "its backward is not deterministic" if deterministic else sdpa_refusal(q, call, extras)
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+def cudnn(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return _sdpa_batched(q.contiguous(), k.contiguous(), v.contiguous(), call)
+        return _batched(q.contiguous(), k.contiguous(), v.contiguous(), call)
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-    left, right = (None, None) if call.left < 0 and call.right <= 0 else (call.left, call.right)
-    return torch.ops.aten._flash_attention_forward(
-        q.contiguous(), k.contiguous(), v.contiguous(), call.cu_q, call.cu_k, call.longest_q, call.longest_k,
-        0.0, call.right == 0, False, scale=call.scale, window_size_left=left, window_size_right=right,
-    )[0]  # fmt: skip
+def sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+    if call.cu_q is None:
+        return _batched(q, k, v, call)
+    return torch.cat([_batched(*tensors, call) for _, tensors in reference.sequences(q, k, v, call)], dim=1)
 
 
-def _sdpa_batched(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+def _batched(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
     if not 0 < queries <= keys:  # some queries may see no key
-        return reference.batched(q, k, v, call)
+        return reference.attend(q, k, v, call, range(0))[0]
     plain = call.left < 0 and (call.right < 0 or (call.right == 0 and queries == keys))
-    mask = None if plain else call.visible(queries, keys, q.device)
+    mask, causal = None if plain else call.visible(queries, keys, q.device), plain and call.right == 0
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    causal = plain and call.right == 0
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=call.scale, enable_gqa=True).transpose(
-        1, 2
-    )
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
-    return each_sequence(_sdpa_batched, q, k, v, call)
-
-
-BACKENDS = {
-    "cudnn": (_cudnn_refusal, _cudnn),
-    "flash": (_flash_refusal, _flash),
-    "sdpa": (lambda q, k, v, call: None, _sdpa),
-}
+    out = scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=call.scale, enable_gqa=True)
+    return out.transpose(1, 2)

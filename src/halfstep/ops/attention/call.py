@@ -1,94 +1,93 @@
 """Checks an attention call once, and describes it in the one form that every backend reads."""
 
-from collections.abc import Callable
-from itertools import pairwise
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+HIDDEN_BELOW = -1e30  # a logit under this, as from a mask of a type's lowest number, counts as -inf
+
 
 class Call(NamedTuple):
-    scale: float
-    left: int  # keys seen before the query's own; -1 for all
-    right: int  # and after it; 0 is causal
+    """Goes with Q, K and V as `[B, S, H, D]`; packed ones have B = 1."""
+
     cu_q: Tensor | None
     cu_k: Tensor | None
+    slopes: Tensor | None  # FP32 [sequences, H]
+    bias: Tensor | None  # four axes, which broadcast to [sequences, H, longest_q, longest_k]
+    sinks: Tensor | None  # FP32 [H]
+    seed: Tensor | None
+    descales: Tensor | None  # FP32 [sequences, KV heads, 3]
     longest_q: int
     longest_k: int
+    left: int  # keys seen before the query's own; -1 for all
+    right: int  # and after it; 0 is causal
+    scale: float
+    softcap: float
+    dropout: float
 
     def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """Which keys each query of one sequence sees, `[queries, keys]`."""
-        ahead = torch.arange(keys, device=device) - torch.arange(keys - queries, keys, device=device)[:, None]
-        return ((ahead >= -self.left) | (self.left < 0)) & ((ahead <= self.right) | (self.right < 0))
+        distance = ahead(queries, keys, device)
+        return ((distance >= -self.left) | (self.left < 0)) & ((distance <= self.right) | (self.right < 0))
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    window: tuple[int, int],
-    scale: float | None,
-    cu_q: Tensor | None,
-    cu_k: Tensor | None,
-    longest_q: int | None,
-    longest_k: int | None,
-) -> Call:
-    _check_tensors(q, k, v, packed=cu_q is not None)
-    if cu_q is None:
-        if cu_k is not None:
-            raise ValueError("cu_seqlens_k needs cu_seqlens")
-        longest_q, longest_k = q.shape[1], k.shape[1]
-    else:
-        if cu_k is None:
-            if q.shape[0] != k.shape[0]:
-                raise ValueError(f"q has {q.shape[0]} tokens and k has {k.shape[0]}, so cu_seqlens_k is needed")
-            cu_k, longest_k = cu_q, longest_q
-        for bounds in (cu_q, cu_k):
-            if (
-                bounds.dtype != torch.int32
-                or bounds.dim() != 1
-                or bounds.shape != cu_q.shape
-                or bounds.device != q.device
-            ):
-                raise ValueError("cu_seqlens and cu_seqlens_k must be int32 vectors of one length, on the device of q")
-        longest_q = q.shape[0] if longest_q is None else int(longest_q)
-        longest_k = k.shape[0] if longest_k is None else int(longest_k)
-    left, right = int(window[0]), 0 if causal else int(window[1])
-    # A bound that hides nothing is dropped, so that the faster backends can take the call.
-    left = -1 if left < 0 or left >= longest_k - 1 else left
-    right = -1 if right < 0 or right >= longest_q - 1 else right
-    return Call(q.shape[-1] ** -0.5 if scale is None else scale, left, right, cu_q, cu_k, longest_q, longest_k)
+def ahead(queries: int, keys: int, device: torch.device) -> Tensor:
+    """How far each key lies after the one that each query lines up with."""
+    return torch.arange(keys, device=device) - torch.arange(keys - queries, keys, device=device)[:, None]
 
 
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
     if not q.dim() == k.dim() == v.dim() == (3 if packed else 4):
         problem = "must be [T, H, D] with cu_seqlens, and [B, S, H, D] without"
     elif k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or (not packed and q.shape[0] != k.shape[0]):
         problem = "do not fit one another"
-    elif not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+    elif not (q.shape[-2] and k.shape[-2]) or q.shape[-2] % k.shape[-2]:
         problem = "need a number of KV heads that divides the query heads"
-    elif not (q.dtype == k.dtype == v.dtype and q.is_floating_point() and q.device == k.device == v.device):
-        problem = "must share one floating-point dtype and one device"
+    elif not (0 < q.shape[-1] <= 256 and 0 < v.shape[-1] <= 256):
+        problem = "need head sizes from 1 to 256"
+    elif not q.dtype == k.dtype == v.dtype or not q.device == k.device == v.device:
+        problem = "must share one dtype and one device"
+    elif q.dtype not in (torch.float64, torch.float32, torch.bfloat16, torch.float16, *FP8_TYPES):
+        problem = "need a floating-point dtype, which in 8 bits is E4M3"
+    elif max(q.shape[-3], k.shape[-3]) >= 2**29:
+        problem = "must have fewer than 2^29 tokens"
     else:
         return
     found = ", ".join(f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in (q, k, v))
     raise ValueError(f"q, k and v {problem}; they are {found}")
 
 
-def each_sequence(
-    attend: Callable[[Tensor, Tensor, Tensor, Call], Tensor], q: Tensor, k: Tensor, v: Tensor, call: Call
-) -> Tensor:
-    """Runs a batched `attend` on a call of either layout. Reading the boundaries waits for the device."""
-    if call.cu_q is None or call.cu_k is None:
-        return attend(q, k, v, call)
+def check_bounds(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> tuple[Tensor, Tensor]:
+    if cu_k is None and q.shape[0] != k.shape[0]:
+        raise ValueError(f"q has {q.shape[0]} tokens and k has {k.shape[0]}, so cu_seqlens_k is needed")
+    cu_k = cu_q if cu_k is None else cu_k
+    for bounds in (cu_q, cu_k):
+        if bounds.dtype != torch.int32 or bounds.dim() != 1 or bounds.shape != cu_q.shape or bounds.device != q.device:
+            raise ValueError("cu_seqlens and cu_seqlens_k must be int32 vectors of one length, on the device of q")
+    if cu_q.shape[0] < 2:
+        raise ValueError("cu_seqlens needs at least two entries: the start and the end of a sequence")
+    if q.device.type == "cpu" and not torch.compiler.is_compiling():  # on a GPU, reading them would stall the host
+        for bounds, rows in ((cu_q, q.shape[0]), (cu_k, k.shape[0])):
+            if bounds[0] < 0 or bounds[-1] > rows or (bounds.diff() < 0).any():
+                raise ValueError(f"cu_seqlens must rise from 0 to at most the {rows} tokens, not {bounds.tolist()}")
+    return cu_q.contiguous(), cu_k.contiguous()
 
-    def pieces(x: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
-        return x[None].split([stop - start for start, stop in pairwise([0, *bounds.tolist(), len(x)])], dim=1)
 
-    before, *queries, after = pieces(q, call.cu_q)
-    keys, values = pieces(k, call.cu_k)[1:-1], pieces(v, call.cu_k)[1:-1]
-    outputs = [attend(*sequence, call) for sequence in zip(queries, keys, values, strict=True) if sequence[0].numel()]
-    outside = [attend(rows, k[None, :0], v[None, :0], call) for rows in (before, after)]
-    return torch.cat([outside[0], *outputs, outside[1]], dim=1)[0]
+def check_numbers(scale: float, softcap: float, dropout: float) -> None:
+    if not (-math.inf < scale < math.inf and 0 <= softcap < math.inf and 0 <= dropout < 1):
+        raise ValueError(
+            f"scale must be finite, softcap at least 0 and dropout in [0, 1); they are {scale}, {softcap} and {dropout}"
+        )
+
+
+def fitted(name: str, tensor: Tensor, shape: tuple[int, ...], axes: str, like: Tensor) -> Tensor:
+    """`tensor` with as many axes as `shape`, to which it broadcasts."""
+    spare = len(shape) - tensor.dim()
+    if spare < 0 or any(size != 1 and size != full for size, full in zip(tensor.shape, shape[spare:], strict=True)):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {axes} = {shape}")
+    if not tensor.is_floating_point() or tensor.device != like.device:
+        raise ValueError(f"{name} must be floating-point and on {like.device}, not {tensor.dtype} on {tensor.device}")
+    return tensor[(None,) * spare]

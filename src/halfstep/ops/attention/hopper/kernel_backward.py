@@ -1,0 +1,364 @@
+"""The Hopper backward pass, in five products. A tile is 128 keys, and each of two warp groups owns 64.
+
+Scores are held transposed, keys by queries, so that they feed dK and dV from registers; those two are summed over
+the query heads of a KV head without leaving the chip. dQ needs the dS of both groups, which they trade through
+shared memory. Each computes half of dQ one step late, so neither waits for the other, and they drift into turns at
+the tensor cores. dQ is added into an FP32 buffer of 64 x 64 blocks, in an order that varies from run to run.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from halfstep import hardware
+from halfstep.ops.attention.call import Call
+from halfstep.ops.attention.descriptors import origin
+from halfstep.ops.attention.hopper import kernel_parts as parts
+from halfstep.ops.attention.hopper.kernel_parts import Work, arrive, claim, fetch, stage_of, wait_for
+from halfstep.ops.attention.kernel_plan import plan, read_tile, section, sides
+
+
+class Tiling(NamedTuple):
+    block: int
+    stages: int
+    bulk: bool = False
+    persistent: bool = False
+    section: int = 4
+
+
+TILINGS = {64: Tiling(128, 2, True), 128: Tiling(64, 2, True, False, 2), 192: Tiling(64, 2)}
+
+
+class Shared(NamedTuple):
+    k: Any
+    v: Any
+    q: Any
+    grad: Any
+    statistics: Any  # each query's LSE in base 2, then its dot(dO, O)
+    grad_scores: Any
+    grad_q: Any
+    k_tail: Any
+    q_tail: Any
+    key_ring: Any
+    query_ring: Any
+    traded: Any
+
+
+@gluon.jit
+def _produce(work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL: gl.constexpr):
+    BLOCK: gl.constexpr = shared.q.shape[1]
+    ROW_BYTES: gl.constexpr = 2 * (2 * shared.q.shape[2] + TAIL)
+    tiles, steps = 0, 0
+    for turn in range(parts.rounds(work)):
+        tile, kv_head, exists = parts.take(work, turn)
+        if exists & (tile.low < tile.high):
+            k_at = origin(K, tile.batch, tile.start, tile.length)
+            q_at = origin(Q, tile.batch, tile.other_start, tile.other_length)
+            full = claim(shared.key_ring, tiles, 128 * ROW_BYTES)
+            fetch(K, k_at, tile.first, kv_head, 0, full, shared.k.index(0))
+            fetch(V, k_at, tile.first, kv_head, 0, full, shared.v.index(0))
+            if TAIL:
+                fetch(KTail, k_at, tile.first, kv_head, 128, full, shared.k_tail.index(0))
+            tiles += 1
+            for back in range(tile.high - tile.low):
+                block = tile.high - 1 - back
+                for head in range(kv_head * work.group, (kv_head + 1) * work.group):
+                    stage = stage_of(shared.q, steps)
+                    full = claim(shared.query_ring, steps, BLOCK * (ROW_BYTES + 8))
+                    fetch(Q, q_at, block * BLOCK, head, 0, full, shared.q.index(stage))
+                    fetch(Grad, q_at, block * BLOCK, head, 0, full, shared.grad.index(stage))
+                    if TAIL:
+                        fetch(QTail, q_at, block * BLOCK, head, 128, full, shared.q_tail.index(stage))
+                    at = (head * slots + tile.other_slot + block) * 2 * BLOCK
+                    tma.async_copy_global_to_shared(Statistics, [at], full, shared.statistics.index(stage))
+                    steps += 1
+
+
+@gluon.jit
+def _zero(step):
+    """0, unknown to the compiler, which would otherwise keep every address within K and V in a register."""
+    return (step.to(gl.uint32) >> 31).to(gl.int32)
+
+
+@gluon.jit
+def _start_grad_q(shared, step, GROUP: gl.constexpr):
+    """This group's half of a step's dQ: of the queries if there are 128, or else of the columns."""
+    grad_scores, keys = shared.grad_scores.index(stage_of(shared.grad_scores, step)), shared.k.index(_zero(step))
+    if shared.q.shape[1] == 128:
+        left, right = grad_scores.slice(64 * GROUP, 64, dim=1), keys
+    else:
+        left, right = grad_scores, keys.slice(64 * GROUP, 64, dim=1)
+    return warpgroup_mma(left.permute((1, 0)), right, parts.zeros(64), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _add_block(shared, GradQ, index, values, GROUP: gl.constexpr, BULK: gl.constexpr):
+    if BULK:
+        tma.store_wait(0)
+        gl.thread_barrier()
+        shared.grad_q.index(GROUP).store(values)
+        fence_async_shared()
+        gl.thread_barrier()
+        parts.tma_add(GradQ, [index * 64, 0], shared.grad_q.index(GROUP))
+    else:
+        row = gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))[:, None]
+        column = gl.arange(0, 64, gl.SliceLayout(0, values.type.layout))[None, :]
+        # In register order: a thread's values make vectors, and a warp's vectors are contiguous.
+        At = GradQ + index.to(gl.int64) * 4096 + ((row & 48) * 64 + (row & 7) * 16 + (column & 6) * 2)
+        At += (column & 56) * 16 + (row & 8) // 4 + (column & 1)
+        gl.inline_asm_elementwise(
+            "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};",
+            "=r,=r,=r,=r,l,l,l,l,r,r,r,r", [At.to(gl.int64), values], gl.int32, False, 4,
+        )  # fmt: skip
+
+
+@gluon.jit
+def _add_tail(shared, GradQ, place, step, GROUP: gl.constexpr, BULK: gl.constexpr):
+    if step % 2 == GROUP:
+        grad_scores = shared.grad_scores.index(stage_of(shared.grad_scores, step)).permute((1, 0))
+        tail = warpgroup_mma(grad_scores, shared.k_tail.index(_zero(step)), parts.zeros(64), use_acc=False)
+        _add_block(shared, GradQ, place + 2, tail, GROUP, BULK)
+
+
+@gluon.jit
+def _store_keys(Out, values, at, stride, count):
+    row = gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))[:, None]
+    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+    gl.store(Out + (at + row * stride) + column, values.to(Out.dtype.element_ty), row < count)
+
+
+@gluon.jit
+def _start_products(shared, step, GROUP: gl.constexpr, HALF: gl.constexpr, TAIL: gl.constexpr):
+    """K Q^T and V dO^T for 64 of a step's queries."""
+    stage, only = stage_of(shared.q, step), _zero(step)
+    k, q = shared.k.index(only).slice(64 * GROUP, 64), shared.q.index(stage).slice(64 * HALF, 64)
+    scores = warpgroup_mma(k, q.permute((1, 0)), parts.zeros(64), use_acc=False, is_async=True)
+    if TAIL:
+        k_tail, q_tail = shared.k_tail.index(only).slice(64 * GROUP, 64), shared.q_tail.index(stage)
+        scores = warpgroup_mma(k_tail, q_tail.permute((1, 0)), scores, is_async=True)
+    v, grad = shared.v.index(only).slice(64 * GROUP, 64), shared.grad.index(stage).slice(64 * HALF, 64)
+    return scores, warpgroup_mma(v, grad.permute((1, 0)), parts.zeros(64), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _differentiate(shared, step, started, scale, edge, tile, work, row, block, HALF: gl.constexpr, LATER: gl.constexpr):
+    """P and dS from what `_start_products` began, while LATER products that began after it go on."""
+    BLOCK: gl.constexpr = shared.q.shape[1]
+    by_query: gl.constexpr = gl.SliceLayout(0, parts.mma_layout(64))
+    statistics = shared.statistics.index(stage_of(shared.q, step))
+    lse = statistics.slice(64 * HALF, 64).load(by_query)
+    weights = gl.exp2(warpgroup_mma_wait(LATER + 1, [started[0]]) * scale - lse[None, :])
+    if edge:
+        weights = parts.hide(weights, 0.0, tile, work, row, block * (BLOCK // 64) + HALF)
+    mean = statistics.slice(BLOCK + 64 * HALF, 64).load(by_query)
+    dots, weights = warpgroup_mma_wait(LATER, [started[1], weights])
+    grad_scores = weights * (dots - mean[None, :])
+    WIDTH: gl.constexpr = shared.q.shape[2]
+    return parts.as_operand(weights, shared.q.dtype, WIDTH), parts.as_operand(grad_scores, shared.q.dtype, WIDTH)
+
+
+@gluon.jit
+def _consume(
+    work, shared, GradQ, GradK, GradV, slots, keys, scale, GROUP: gl.constexpr, TAIL: gl.constexpr, BULK: gl.constexpr
+):
+    TWO: gl.constexpr = shared.q.shape[1] == 128  # halves of 64 queries in a step
+    WIDTH: gl.constexpr = shared.q.shape[2]
+    tiles, steps, scale2 = 0, 0, scale * 1.4426950408889634
+    for turn in range(parts.rounds(work)):
+        tile, kv_head, exists = parts.take(work, turn)
+        if exists:
+            row = tile.first + 64 * GROUP
+            grad_k, grad_v, grad_k_tail = parts.zeros(WIDTH), parts.zeros(WIDTH), parts.zeros(64)
+            if tile.low < tile.high:
+                wait_for(shared.key_ring.full, tiles)
+                clear_high = gl.where(row + 64 > tile.length, 0, tile.clear_high)
+                block, member, late = tile.high - 1, 0, -1
+                for _ in range((tile.high - tile.low) * work.group):
+                    stage, edge = stage_of(shared.q, steps), (block < tile.clear_low) | (block >= clear_high)
+                    q, grad = shared.q.index(stage), shared.grad.index(stage)
+                    traded = shared.grad_scores.index(stage_of(shared.grad_scores, steps)).slice(64 * GROUP, 64)
+                    wait_for(shared.query_ring.full, steps)
+                    started = _start_products(shared, steps, GROUP, 0, TAIL)
+                    if TWO:
+                        second = _start_products(shared, steps, GROUP, 1, TAIL)
+                        weights0, grad_scores0 = _differentiate(
+                            shared, steps, started, scale2, edge, tile, work, row, block, 0, 2
+                        )
+                        next_v = warpgroup_mma(weights0, grad.slice(0, 64), grad_v, is_async=True)
+                        next_k = warpgroup_mma(grad_scores0, q.slice(0, 64), grad_k, is_async=True)
+                        weights, grad_scores = _differentiate(
+                            shared, steps, second, scale2, edge, tile, work, row, block, 1, 2
+                        )
+                    else:
+                        weights, grad_scores = _differentiate(
+                            shared, steps, started, scale2, edge, tile, work, row, block, 0, 0
+                        )
+                        next_v, next_k = grad_v, grad_k
+                    next_v = warpgroup_mma(weights, grad.slice(64 * TWO, 64), next_v, is_async=True)
+
+                    # Step + 5 is the last step, two laps on, and never negative. Once the other group has traded
+                    # that, it has also read the buffer that this step takes.
+                    wait_for(shared.traded, steps + 5)
+                    next_q = _start_grad_q(shared, steps + 5, GROUP)
+                    next_k = warpgroup_mma(grad_scores, q.slice(64 * TWO, 64), next_k, is_async=True)
+                    if TWO:
+                        traded.slice(0, 64, dim=1).store(grad_scores0)
+                    traded.slice(64 * TWO, 64, dim=1).store(grad_scores)
+                    fence_async_shared()
+                    arrive(shared.traded, steps)
+                    grad_v, grad_q = warpgroup_mma_wait(1, [next_v, next_q])
+                    if late >= 0:
+                        _add_block(shared, GradQ, late + GROUP, grad_q, GROUP, BULK)
+                    grad_k = warpgroup_mma_wait(0, [next_k])
+                    if TAIL:
+                        narrow = parts.as_operand(grad_scores, shared.q.dtype, 64)
+                        grad_k_tail = warpgroup_mma(narrow, shared.q_tail.index(stage), grad_k_tail)
+                        if late >= 0:
+                            _add_tail(shared, GradQ, late, steps + 5, GROUP, BULK)
+                    arrive(shared.query_ring.empty, steps)
+                    late = ((kv_head * work.group + member) * slots + tile.other_slot + block) * (3 if TAIL else 2)
+                    wraps = member + 1 == work.group
+                    block, member, steps = block - wraps.to(gl.int32), gl.where(wraps, 0, member + 1), steps + 1
+
+                wait_for(shared.traded, steps + 5)
+                last = warpgroup_mma_wait(0, [_start_grad_q(shared, steps + 5, GROUP)])
+                _add_block(shared, GradQ, late + GROUP, last, GROUP, BULK)
+                if TAIL:
+                    _add_tail(shared, GradQ, late, steps + 5, GROUP, BULK)
+                arrive(shared.key_ring.empty, tiles)
+                tiles += 1
+
+            tile, kv_head, exists = parts.take(work, turn)  # again, since the loop has no registers to spare
+            row = tile.first + 64 * GROUP
+            at = (tile.batch.to(gl.int64) * keys + tile.start + row) * work.heads + kv_head
+            _store_keys(GradV, grad_v, at * WIDTH, work.heads * WIDTH, tile.length - row)
+            _store_keys(GradK, grad_k * scale, at * (WIDTH + TAIL), work.heads * (WIDTH + TAIL), tile.length - row)
+            if TAIL:
+                _store_keys(
+                    GradK + WIDTH,
+                    grad_k_tail * scale,
+                    at * (WIDTH + TAIL),
+                    work.heads * (WIDTH + TAIL),
+                    tile.length - row,
+                )
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["tiles", "heads", "section", "group", "left", "right", "slots", "keys"])
+def _attention_hopper_backward(
+    Q, K, V, Grad, QTail, KTail, Statistics, GradQ, GradK, GradV,
+    Plan, tiles, heads, section, group, left, right, slots, keys, scale,
+    STAGES: gl.constexpr, BULK: gl.constexpr,
+):  # fmt: skip
+    TAIL: gl.constexpr = 0 if QTail is None else 64
+    BLOCK: gl.constexpr = Q.block_shape[2]
+    WIDTH: gl.constexpr = Q.block_shape[4]
+    k, q = parts.buffers(K.dtype, 1, 128, WIDTH), parts.buffers(Q.dtype, STAGES, BLOCK, WIDTH)
+    shared = Shared(
+        k,
+        parts.buffers(V.dtype, 1, 128, WIDTH),
+        q,
+        parts.buffers(Q.dtype, STAGES, BLOCK, WIDTH),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * BLOCK], Statistics.layout),
+        parts.buffers(Q.dtype, 3, 128, BLOCK),
+        parts.buffers(gl.float32, 2, 64, 64) if BULK else k,
+        parts.buffers(K.dtype, 1, 128, TAIL) if TAIL else k,
+        parts.buffers(Q.dtype, STAGES, BLOCK, TAIL) if TAIL else q,
+        parts.ring(1, 2),
+        parts.ring(STAGES, 2),
+        parts.barriers(3, 2),
+    )
+    fence_async_shared()
+    work = Work(Plan, tiles, heads, section, group, right, left)
+    gl.warp_specialize([
+        (_consume, (work, shared, GradQ, GradK, GradV, slots, keys, scale, 0, TAIL, BULK)),
+        (_consume, (work, shared, GradQ, GradK, GradV, slots, keys, scale, 1, TAIL, BULK)),
+        (_produce, (work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL)),
+    ], [4, 1], [240, 24])  # fmt: skip
+
+
+@triton.jit
+def _rows(X, strides, tile, head, row, WIDTH: tl.constexpr):
+    at = tile.batch.to(tl.int64) * strides[0] + (tile.start + row).to(tl.int64) * strides[1] + head * strides[2]
+    return tl.load(X + at[:, None] + tl.arange(0, WIDTH)[None, :], row[:, None] < tile.length, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["heads", "slots", "rows"])
+def _attention_hopper_prepare(
+    Out, Grad, Lse, GradLse, Means, Statistics, Sums, Plan, out_strides, grad_strides, heads, slots, rows,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    """Lays each query's statistics out by tile, and clears its dQ. An LSE of infinity gives a row no weight."""
+    tile, head = read_tile(Plan, tl.program_id(0) // heads), (tl.program_id(0) % heads).to(tl.int64)
+    if tile.first < tile.length:
+        row = tile.first + tl.arange(0, BLOCK)
+        at, inside = (tile.batch * heads + head) * rows + tile.start + row, row < tile.length
+        lse = tl.load(Lse + at, inside, -float("inf"))
+        mean = tl.sum(
+            _rows(Out, out_strides, tile, head, row, WIDTH) * _rows(Grad, grad_strides, tile, head, row, WIDTH), 1
+        )
+        if GradLse is not None:
+            mean -= tl.load(GradLse + at, inside, 0.0)
+        tl.store(Means + at, mean, inside)
+        blind, place = lse == -float("inf"), head * slots + tile.slot
+        At = Statistics + place * 2 * BLOCK + tl.arange(0, BLOCK)
+        tl.store(At, tl.where(blind, float("inf"), lse * 1.4426950408889634))
+        tl.store(At + BLOCK, tl.where(blind, 0.0, mean))
+        for part in tl.static_range(PARTS):
+            tl.store(Sums + (place * PARTS + part) * 4096 + tl.arange(0, 4096), 0.0)
+
+
+@triton.jit(do_not_specialize=["heads", "slots", "rows"])
+def _attention_hopper_finish(
+    Sums, GradQ, Plan, heads, slots, rows, scale, BLOCK: tl.constexpr, HEAD: tl.constexpr, BULK: tl.constexpr
+):
+    PARTS: tl.constexpr = BLOCK * HEAD // 4096
+    tile, head = read_tile(Plan, tl.program_id(0) // heads), (tl.program_id(0) % heads).to(tl.int64)
+    if tile.first < tile.length:
+        for part in tl.static_range(PARTS):
+            sums = tl.load(Sums + ((head * slots + tile.slot) * PARTS + part) * 4096 + tl.arange(0, 4096))
+            sums = (sums * scale).to(GradQ.dtype.element_ty)
+            if not BULK:
+                sums = sums.reshape(4, 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
+            row = tile.first + tl.arange(0, 64)[:, None] + (64 * part if BLOCK == 128 else 0)
+            column = tl.arange(0, 64)[None, :] + (0 if BLOCK == 128 else 64 * part)
+            at = ((tile.batch.to(tl.int64) * rows + tile.start + row) * heads + head) * HEAD + column
+            tl.store(GradQ + at, sums.reshape(64, 64), row < tile.length)
+
+
+def backward(
+    grad: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call,
+    grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, means: Tensor,
+) -> None:  # fmt: skip
+    (_, rows, heads, head_dim), (_, keys, kv_heads, width), packed = q.shape, v.shape, call.cu_q is not None
+    tiling = TILINGS[head_dim]
+    block, block_parts = tiling.block, tiling.block * head_dim // 4096
+    query_side, key_side = sides(q, k, call)
+    by_query, by_key = plan(query_side, key_side, block, 128), plan(key_side, query_side, 128, block)
+    slots = len(by_query)
+    statistics = q.new_empty(heads * slots * 2 * block, dtype=torch.float32)
+    sums = q.new_empty(heads * slots * block_parts * 64, 64, dtype=torch.float32)
+    _attention_hopper_prepare[(slots * heads,)](
+        out, grad, lse, grad_lse, means, statistics, sums, by_query, out.stride()[:3], grad.stride()[:3],
+        heads, slots, rows, block, width, block_parts, num_warps=8,
+    )  # fmt: skip
+    tails = [parts.rows_of(q, packed, block, 64), parts.rows_of(k, packed, 128, 64)] if head_dim > width else [None] * 2
+    items = len(by_key) * kv_heads
+    _attention_hopper_backward[(min(items, hardware.chip(q.device).processors) if tiling.persistent else items,)](
+        parts.rows_of(q, packed, block, width), parts.rows_of(k, packed, 128, width),
+        parts.rows_of(v, packed, 128, width), parts.rows_of(grad, packed, block, width), *tails,
+        TensorDescriptor.from_tensor(statistics, [2 * block], gl.NVMMASharedLayout(0, 32, rank=1)),
+        parts.boxed(sums, list(sums.shape), [64, 1], [64, 64], 4) if tiling.bulk else sums, grad_k, grad_v,
+        by_key, len(by_key), kv_heads, section(kv_heads, tiling.section), heads // kv_heads,
+        query_side.reach, key_side.reach, slots, keys, call.scale, tiling.stages, tiling.bulk, num_warps=4,
+    )  # fmt: skip
+    _attention_hopper_finish[(slots * heads,)](
+        sums, grad_q, by_query, heads, slots, rows, call.scale, block, head_dim, tiling.bulk
+    )

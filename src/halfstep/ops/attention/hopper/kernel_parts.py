@@ -1,0 +1,164 @@
+"""What the Hopper kernels share: the order of work, rings of buffers, and instructions that Gluon lacks."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.core import ir
+
+from halfstep.ops.attention.descriptors import geometry
+from halfstep.ops.attention.kernel_plan import rank_and_head, read_tile
+
+LOG2_E = 1.4426950408889634
+
+
+class Work(NamedTuple):
+    Plan: Any
+    tiles: Any
+    heads: Any  # of the tiles' own side
+    section: Any
+    group: Any
+    before: Any
+    after: Any
+
+
+class Ring(NamedTuple):
+    """The barriers of buffers that are used in turn. The n-th use takes buffer n % stages."""
+
+    full: Any
+    empty: Any
+
+
+@gluon.jit
+def rounds(work):
+    return gl.cdiv(work.tiles * work.heads, gl.num_programs(0))
+
+
+@gluon.jit
+def take(work, turn):
+    """This program's tile and head, and whether there is one. Odd rounds run backwards, which evens the loads."""
+    item = turn * gl.num_programs(0) + gl.where(
+        turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0)
+    )
+    rank, head = rank_and_head(gl.minimum(item, work.tiles * work.heads - 1), work.tiles, work.section)
+    tile = read_tile(work.Plan, rank)
+    return tile, head, (item < work.tiles * work.heads) & (tile.first < tile.length)
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    allocated = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(allocated.index(index), count=ARRIVALS)
+    return allocated
+
+
+@gluon.jit
+def ring(STAGES: gl.constexpr, READERS: gl.constexpr):
+    return Ring(barriers(STAGES, 1), barriers(STAGES, READERS))
+
+
+@gluon.jit
+def stage_of(buffers, use):
+    return (use.to(gl.uint32) % buffers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def wait_for(bars, use, FLIP: gl.constexpr = 0, needed=True):
+    lap = ((use.to(gl.uint32) // bars.shape[0] & 1) ^ FLIP).to(gl.int32)
+    mbarrier.wait(bars.index(stage_of(bars, use)), lap, needed)
+
+
+@gluon.jit
+def claim(ring, use, BYTES: gl.constexpr):
+    """The producer waits until the buffer has been read, and gets the barrier that its copies report to."""
+    wait_for(ring.empty, use, 1)
+    full = ring.full.index(stage_of(ring.full, use))
+    mbarrier.expect(full, BYTES)
+    return full
+
+
+@gluon.jit
+def arrive(bars, use):
+    mbarrier.arrive(bars.index(stage_of(bars, use)))
+
+
+@gluon.jit
+def buffers(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], dtype)
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], layout)
+
+
+@gluon.jit
+def fetch(Desc, at, row, head, column, full, buffer):
+    boxed = buffer._reinterpret(Desc.dtype, Desc.block_shape, Desc.layout)
+    tma.async_copy_global_to_shared(Desc, [at[0], at[1], at[2] + row, head, column], full, boxed)
+
+
+@gluon.constexpr_function
+def mma_layout(columns, bits=16):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16):
+    return gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS, BITS))
+
+
+@gluon.jit
+def as_operand(values, dtype: gl.constexpr, COLUMNS: gl.constexpr):
+    """The left operand of a product that has COLUMNS. The values stay in their threads."""
+    operand: gl.constexpr = gl.DotOperandLayout(
+        0, mma_layout(COLUMNS, dtype.primitive_bitwidth), 32 // dtype.primitive_bitwidth
+    )
+    return gl.convert_layout(values.to(dtype), operand, assert_trivial=True)
+
+
+@gluon.jit
+def _bits_below(bound, columns):
+    """A bit for each column below `bound`, among the two in every eight that this thread holds."""
+    ahead = gl.minimum(gl.maximum(bound[:, None] - (columns & 6), 0), 128)
+    count = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, True, 1)
+
+
+@gluon.jit
+def hide(values, OTHER: gl.constexpr, tile, work, row, block):
+    """OTHER in place of the pairs that do not see each other, among 64 rows from `row` and the columns of `block`.
+
+    A row's mask is one word in each thread, which costs an instruction an element where comparing costs four.
+    """
+    layout: gl.constexpr = values.type.layout
+    rows = row + gl.arange(0, 64, gl.SliceLayout(1, layout))
+    centre, offset = rows + (tile.other_length - tile.length), block * values.shape[1]
+    end = gl.where(rows < tile.length, gl.minimum(centre + work.after + 1, tile.other_length), 0) - offset
+    columns = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
+    visible = _bits_below(end, columns) & ~_bits_below(gl.maximum(centre - work.before, 0) - offset, columns)
+    return gl.where(visible & (1 << ((columns >> 3) * 2 + (columns & 1))) != 0, values, OTHER)
+
+
+@gluon.jit
+def named_barrier(ACTION: gl.constexpr, INDEX: gl.constexpr):
+    """`sync` or `arrive` between two warp groups. Triton numbers its own barriers from 0, one a partition."""
+    index = gl.to_tensor(8 + INDEX)
+    gl.inline_asm_elementwise("bar." + ACTION + " $1, 256; mov.u32 $0, 0;", "=r,r", [index], gl.int32, False, 1)
+
+
+@builtin
+def tma_add(desc: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    """Adds a tile in shared memory to global memory."""
+    handles = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, handles, source.handle)
+
+
+def boxed(base: Any, shape: list[int], strides: list[int], box: list[int], element_bytes: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(box[-1] * element_bytes, 128), 8 * element_bytes, rank=len(box))
+    return TensorDescriptor(base, shape, strides, box, layout)
+
+
+def rows_of(x_BSHD: Tensor, packed: bool, rows: int, columns: int) -> TensorDescriptor:
+    return boxed(*geometry(x_BSHD, packed), [1, 1, rows, 1, columns], x_BSHD.element_size())

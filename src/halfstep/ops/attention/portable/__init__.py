@@ -1,0 +1,1 @@
+"""The Triton kernels that run on any GPU and take every feature."""
