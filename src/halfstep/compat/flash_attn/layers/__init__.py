@@ -1,0 +1,1 @@
+"""The one of flash-attn's layers that models import on its own: `rotary`."""
