@@ -8,12 +8,10 @@ import pytest
 import torch
 from support.numerics import BACKENDS, DEVICE, TOLERANCE, randn, relative_error
 
-from halfstep import ops
+from halfstep import hardware, ops
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("dirty_memory")]
-FP8 = torch.float8_e4m3fn
-if DEVICE == "cuda" and torch.version.hip and torch.cuda.get_device_properties(0).gcnArchName.startswith("gfx942"):
-    FP8 = torch.float8_e4m3fnuz
+FP8 = hardware.fp8_type(torch.device(DEVICE))
 FEATURES = ("paged", "append", "rows", "leftpad", "rotary", "causal", "window", "softcap", "alibi", "sinks", "fp8")
 
 
@@ -340,13 +338,15 @@ for length, capacity, queries in [(100, 1024, 2), (0, 16, 1), (1, 48, 3), (16, 2
     for page in (0, 16):
         step(torch.bfloat16, torch.bfloat16, 72, queries, page, capacity + (not page), cache_seqlens=length)
     print(len(binaries))
+print(sum("cp.async.cg" in binary.asm["ptx"] for name, binary in binaries.values() if name.endswith("_attend")))
 """
 
 
 @pytest.mark.compile
-def test_new_lengths_compile_nothing_new():
+def test_new_lengths_compile_nothing_new_and_the_cache_is_read_asynchronously():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, "-c", NEW_LENGTHS]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.stdout.split() == ["5"] * 5, done.stderr[-4000:]  # append and attend for each layout, and combine
+    # Append and attend for each of the two layouts, and combine.
+    assert done.stdout.split() == ["5"] * 5 + ["2"], done.stderr[-4000:]

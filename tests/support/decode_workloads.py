@@ -2,9 +2,7 @@
 
 import torch
 
-from halfstep import ops
-
-FP8 = {"gfx942": torch.float8_e4m3fnuz, "gfx1100": None}
+from halfstep import hardware, ops
 
 
 def ints(*shape):
@@ -25,5 +23,6 @@ def decode(arch):
     step(torch.bfloat16, torch.bfloat16, 128, 32, page=256)
     step(torch.bfloat16, torch.bfloat16, 256, 32, page=16, **everything)
     step(torch.float32, torch.float32, 256, 1)
-    if fp8 := FP8.get(arch, torch.float8_e4m3fn):
+    if hardware.has_fp8(heads.device):
+        fp8 = hardware.fp8_type(heads.device)
         step(torch.bfloat16, fp8, 256, 1, page=16, k_descale=torch.ones(2), v_descale=torch.ones(2), **everything)

@@ -82,17 +82,9 @@ def _refusal(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> str | None:
         return "it takes head sizes up to 256"
     if any(cache.stride(3) != 1 and cache.shape[3] > 1 for cache in (k_cache, v_cache)):
         return "it needs caches whose last stride is 1"
-    if k_cache.dtype != q.dtype and not _converts(q.device, k_cache.dtype):
+    if k_cache.dtype != q.dtype and not (hardware.has_fp8(q.device) and k_cache.dtype == hardware.fp8_type(q.device)):
         return f"this device has no {k_cache.dtype}"
     return backends.triton_refusal(q)
-
-
-@torch.compiler.assume_constant_result
-def _converts(device: torch.device, fp8: torch.dtype) -> bool:
-    chip = hardware.chip(device)
-    if fp8 == torch.float8_e4m3fnuz:
-        return chip.arch == "gfx942"
-    return chip.nvidia_generation >= 9 or chip.arch.startswith(("sm89", "gfx95", "gfx12", "cpu"))
 
 
 def _kernels(

@@ -30,7 +30,7 @@ def _tanh(x):
     # The exponential form cancels near 0, where the series is exact to FP32.
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(2 * _LOG2E * x) + 1))
+    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2E)) + 1))
 
 
 @triton.jit
@@ -66,14 +66,15 @@ def _attend(
     kv_head, program = (program % kv_heads).to(tl.int64), program // kv_heads
     tile, program = program % tiles, program // tiles
     split, batch = program % splits, (program // splits).to(tl.int64)
-    row, start, old, sound = locate(
+    row, start, old, fits, sound = locate(
         batch, Lengths, Table, Rows, Starts, length, new, room, row_count, pages, table_stride, PAGE
     )
 
     packed = tile * ROWS + tl.arange(0, ROWS)
     token, head, heads = packed // group, kv_head * group + packed % group, kv_heads * group
     live, at = token < queries, (batch * queries + token) * heads + head
-    q = load_rotated(Q + at * D, live & sound, old + token * step, Cos, Sin, D, BLOCK_D, HALF, INTERLEAVED)
+    usable = token < tl.where(sound, queries, 0)
+    q = load_rotated(Q + at * D, usable, old + token * step, Cos, Sin, D, BLOCK_D, HALF, INTERLEAVED)
     q = q.to(Q.dtype.element_ty)
     if KDescale is not None:
         scale *= tl.load(KDescale + batch * kv_heads + kv_head)
@@ -82,12 +83,14 @@ def _attend(
 
     # The keys that any of the tile's queries sees, and of them this program's share, cut at multiples of KEYS.
     diagonal = old + new - queries
-    low = tl.where(sound, tl.maximum(start, diagonal + tile * ROWS // group - left), 0)
-    high = tl.where(sound, tl.minimum(old + new, diagonal + (tile * ROWS + ROWS - 1) // group + right + 1), 0)
+    low = tl.where(fits, tl.maximum(start, diagonal + tile * ROWS // group - left), 0)
+    high = tl.where(fits, tl.minimum(old + new, diagonal + (tile * ROWS + ROWS - 1) // group + right + 1), 0)
     high = tl.where(high > low, high, 0)
     share = tl.cdiv(tl.maximum(tl.cdiv(high, KEYS) - low // KEYS, 0), splits)
     begin = (low // KEYS + split * share) * KEYS
-    high = tl.minimum(high, begin + share * KEYS)
+    end = tl.minimum(high, begin + share * KEYS)
+    # A bad page only masks the loads: Triton 3.9 does not pipeline a loop whose bounds come from another loop.
+    high = tl.where(sound, end, 0)
     own = (diagonal + token)[:, None]
     earliest, latest = tl.maximum(own - left, low), tl.minimum(own + right, high - 1)
 
@@ -106,13 +109,13 @@ def _attend(
         page, within = _pages(Table, begin, low, high, PAGE, KEYS), (offset % PAGE).to(tl.int64)
     k_at = (kv_head * k_head + within * k_slot) * UNIT
     v_at = (kv_head * v_head + within * v_slot) * UNIT
-    for first in range(begin, high, KEYS):
+    for first in range(begin, end, KEYS):
         held = (first + offset >= low) & (first + offset < high)
         slot = tl.cast(first, tl.int64) if Table is None else tl.cast(first % PAGE if PAGE > KEYS else 0, tl.int64)
-        k = tl.load(Keys + (k_at + (page.to(tl.int64) * k_page + slot * k_slot) * UNIT) + dim, held & (dim < D), 0.0)
-        v = tl.load(
-            Values + (v_at + (page.to(tl.int64) * v_page + slot * v_slot) * UNIT) + v_dim, held & (v_dim < DV), 0.0
-        )
+        k_rows = k_at + (page.to(tl.int64) * k_page + slot * k_slot) * UNIT
+        v_rows = v_at + (page.to(tl.int64) * v_page + slot * v_slot) * UNIT
+        k = tl.load(Keys + k_rows + dim, held & (dim < D), 0.0)
+        v = tl.load(Values + v_rows + v_dim, held & (v_dim < DV), 0.0)
         if Table is not None:
             # Read a step ahead: a look-up in the same step would take half of the pipeline's depth.
             page = _pages(Table, first + KEYS, low, high, PAGE, KEYS)

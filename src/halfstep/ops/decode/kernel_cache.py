@@ -19,7 +19,7 @@ VARYING = [
 
 @triton.jit
 def locate(batch, Lengths, Table, Rows, Starts, length, new, room, row_count, pages, table_stride, PAGE: tl.constexpr):
-    """A sequence's row, first slot and fill level, and whether all that it would touch lies inside the tensors."""
+    """A sequence's row, first slot and fill level, whether those are in range, and whether its pages are too."""
     row, start, old = batch, tl.zeros((), tl.int32), length
     if Rows is not None:
         row = tl.load(Rows + batch).to(tl.int64)
@@ -27,17 +27,18 @@ def locate(batch, Lengths, Table, Rows, Starts, length, new, room, row_count, pa
         start = tl.load(Starts + batch)
     if Lengths is not None:
         old = tl.load(Lengths + batch)
-    sound = (row >= 0) & (row < row_count) & (start >= 0) & (start <= old) & (old <= room)
+    fits = (row >= 0) & (row < row_count) & (start >= 0) & (start <= old) & (old <= room)
+    sound = fits
     if Table is not None:
         # Checked here once, the pages need no check in the loop over the keys.
-        stop = tl.where(sound, tl.cdiv(old + new, PAGE), 0)
+        stop = tl.where(fits, tl.cdiv(old + new, PAGE), 0)
         wild = tl.zeros((512,), tl.int32)
-        for first in range(tl.where(sound, start // PAGE, 0), stop, 512):
+        for first in range(tl.where(fits, start // PAGE, 0), stop, 512):
             entry = first + tl.arange(0, 512)
             page = tl.load(Table + row * table_stride + entry, entry < stop, 0)
             wild |= ((page < 0) | (page >= pages)).to(tl.int32)
         sound &= tl.max(wild) == 0
-    return row, start, old, sound
+    return row, start, old, fits, sound
 
 
 @triton.jit
@@ -88,11 +89,11 @@ def _append(
 ):  # fmt: skip
     tiles = tl.cdiv(new * kv_heads, HEADS)
     batch = (tl.program_id(0) // tiles).to(tl.int64)
-    row, _, old, sound = locate(
+    row, _, old, _, sound = locate(
         batch, Lengths, Table, Rows, Starts, length, new, room, row_count, pages, table_stride, PAGE
     )
     index = tl.program_id(0) % tiles * HEADS + tl.arange(0, HEADS)
-    live = (index < new * kv_heads) & sound
+    live = index < tl.where(sound, new * kv_heads, 0)
     position, head = old + index // kv_heads, (index % kv_heads).to(tl.int64)
     if Table is None:
         page, slot = row, position.to(tl.int64)
