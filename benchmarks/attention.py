@@ -1,8 +1,9 @@
 """Our attention kernels beside cuDNN, FlexAttention and FlashAttention-2, on one GPU in one run.
 
-python benchmarks/attention.py [--out attention.png]
+python benchmarks/attention.py [--out attention.png] [--eager]
 
-Each result is checked first. The contenders then take turns, for a second or more each in all.
+Each result is checked first. The contenders then take turns, for a second or more each in all. Each is replayed
+from a CUDA graph, since in a model the host runs ahead of the GPU; with --eager, a slow host counts too.
 """
 
 import argparse
@@ -108,7 +109,15 @@ def milliseconds(run: Callable[[], object], seconds: float) -> float:
     return start.elapsed_time(end) / repeats
 
 
+def replayed(run: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        run()
+    return graph.replay
+
+
 def race(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
+    runs = runs if options.eager else {name: replayed(run) for name, run in runs.items()}
     rounds = [{name: milliseconds(run, 0.4) for name, run in runs.items()} for _ in range(3)]
     return {name: statistics.median(times[name] for times in rounds) for name in runs}
 
@@ -158,13 +167,15 @@ def plot(results: dict[str, dict[str, float]], out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("attention.png"))
-    target = parser.parse_args().out
+    parser.add_argument("--eager", action="store_true")
+    options = parser.parse_args()
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     print("| ms | " + " | ".join(NAMES) + " |\n" + "|---" * (len(NAMES) + 1) + "|")
     table = {}
     for each in CASES:
         row = table[each.name] = measure(each)
         print(f"| {each.name} | " + " | ".join(f"{row[name]:.2f}" if name in row else "" for name in NAMES) + " |")
-    plot(table, target)
+    plot(table, options.out)
     if torch.cuda.get_device_capability() >= (8, 9):
         for label, value in measure_fp8(CASES[0]).items():
             print(f"Forward on {CASES[0].name}, {label}: {value:.2f} ms")

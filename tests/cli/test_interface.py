@@ -33,7 +33,7 @@ SECTIONS = {
 }
 PUBLIC = {
     "halfstep": "InputError RunError load_config load_model ops train",
-    "halfstep.ops": "attention linear_cross_entropy rms_norm rope swiglu",
+    "halfstep.ops": "add_rms_norm attention autotune decode_attention linear_cross_entropy rms_norm rope swiglu",
 }
 
 

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from support.compile_kernels import TARGETS
 
 pytestmark = pytest.mark.compile
-GLUON = ("_attention_hopper", "_attention_transpose_values")
+GLUON = ("_attention_hopper", "attention_hopper", "_attention_transpose_values")
 HOPPER_ONLY = ("_gemm_swiglu", *GLUON)
 
 
@@ -40,6 +40,7 @@ def launched_kernels():
 def test_every_kernel_compiles_within_the_chips_limits(arch):
     binaries = compiled(arch, "layers", "attention", "decode")
     absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
+    absent += ("_attention_amax", "_attention_quantize") * (arch == "gfx1100")  # it has no FP8
     expected = {name for name in launched_kernels() if not name.startswith(absent)}
     assert {binary["name"] for binary in binaries} == expected
     assert [binary for binary in binaries if binary["shared"] > TARGETS[arch][1] or binary["threads"] > 1024] == []

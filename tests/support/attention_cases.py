@@ -57,7 +57,7 @@ def random_case(seed, longest):
         dtype=draw.choice([torch.bfloat16, torch.float16, torch.float32]),
         window=(draw.choice([-1, -1, 0, draw.randint(1, longest)]), draw.choice([-1, 0, 0, draw.randint(1, 50)])),
         alibi=draw.random() < 0.3,
-        bias=tuple(draw.random() < 0.7 for _ in range(3)) + (True,) if draw.random() < 0.3 else None,
+        bias=(*(draw.random() < 0.7 for _ in range(3)), True) if draw.random() < 0.3 else None,
         sinks=draw.random() < 0.3,
         lse=draw.random() < 0.4,
         strided=draw.random() < 0.3,

@@ -56,11 +56,13 @@ def attention(arch):
     if arch != "gfx1100":
         run(256, fp8=True)
     if arch == "sm90":
-        run(128, window=(127, 0))
+        run(64, window=(127, 0))
         run(64, bias=leaf(1024, 1024, dtype=torch.float32), **everything)
     if arch == "sm90" and not gluon_refusal():
         run(64, packed=True, backend="hopper", sinks=leaf(4))
         run(128, backend="hopper")
+        run(64, backend="hopper", window=(127, 0))
+        run(192, v_width=128, backend="hopper", window=(127, 0))
         run(192, torch.float16, 128, backend="hopper")
         run(128, backend="hopper", fp8=True)
 

@@ -18,7 +18,16 @@ from halfstep.spec.config import Config
 from halfstep.spec.recipe import apply_overrides
 from halfstep.spec.settings import COMMAND_LINE
 
-_MODEL_KEYS = ("backend", "run.seed", "run.device", "run.deterministic", "run.kernels", "model.", "precision.")
+_MODEL_KEYS = (
+    "backend",
+    "run.seed",
+    "run.device",
+    "run.deterministic",
+    "run.kernels",
+    "run.autotune",
+    "model.",
+    "precision.",
+)
 _NOT_FOR_EVAL = ("data.train", "data.valid", "data.mock", "model.source")
 
 

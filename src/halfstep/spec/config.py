@@ -52,6 +52,8 @@ class RunConfig(Section):
     """Save and exit 4 after this long: seconds, `1h30m` or `01:30:00`. Leave room for one step and one save."""
     kernels: Literal["auto", "reference"] = "auto"
     """`reference` runs every op in plain PyTorch, to check the fast path against."""
+    autotune: bool = False
+    """Time the portable attention kernels' tile sizes on first use, and keep the best in the user's cache folder."""
 
 
 class ModelConfig(Section):

@@ -2,27 +2,28 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from halfstep import hardware
+from halfstep import hardware, ops
 from halfstep.errors import InputError, RunError
 from halfstep.runs.resolve import Resolved
+from halfstep.spec.config import RunConfig
 from halfstep.spec.counts import checkpoint_bytes, parameter_count
 
 
 @contextmanager
-def using(device: torch.device, deterministic: bool) -> Iterator[None]:
+def using(device: torch.device, config: RunConfig) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
     was_deterministic = torch.are_deterministic_algorithms_enabled()
-    if deterministic:
+    if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(deterministic or was_deterministic)
+    torch.use_deterministic_algorithms(config.deterministic or was_deterministic)
     try:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), ops.autotune() if config.autotune else nullcontext():
             torch.cuda.reset_peak_memory_stats()
             yield
     finally:

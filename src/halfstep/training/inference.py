@@ -28,7 +28,7 @@ def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
         say(note)
     if run.model.kind == "preset":
         say(f"{run.model.name} is a preset, so its weights are random.")
-    with using(device, config.run.deterministic), explaining_out_of_memory(advice):
+    with using(device, config.run), explaining_out_of_memory(advice):
         yield load_for_inference(run.model, config.run.seed, device, dtype, config.run.kernels)
 
 

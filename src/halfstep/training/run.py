@@ -69,7 +69,7 @@ def train_resolved(run: Resolved, started: float) -> dict[str, Any]:
         _check_space(run, folder, resumed)
 
         deadline = started + config.run.time_limit if config.run.time_limit else None
-        with using(device, config.run.deterministic), StopRequests(folder.path, deadline) as stop:
+        with using(device, config.run), StopRequests(folder.path, deadline) as stop:
             backends.forget()
             with explaining_out_of_memory(training_advice(run)):
                 trainer = Trainer(run, device, resumed)

@@ -77,7 +77,7 @@ def attention(
     elif descales is not None:
         raise ValueError(f"descales go with FP8 inputs, not with {q.dtype}; fp8=True quantizes for you")
     elif fp8:
-        raw, factors = quantization.quantize(q, k, v, sequences)
+        raw, factors = quantization.quantize(raw, sequences, backend)
     seed = draw_seed(q.device) if dropout else None
     numbers = longest_q, longest_k, left, right, scale, float(softcap), float(dropout)
     call = Call(cu_q, cu_k, alibi_slopes, bias, sinks, seed, factors, *numbers)
@@ -100,7 +100,7 @@ def _run(
     out_dtype = torch.bfloat16 if inputs[0].dtype in FP8_TYPES else inputs[0].dtype
     portable = fused.portable_refusal(q, out_dtype)
     refusals = {
-        "hopper": portable or fused.hopper_refusal(*raw, call),
+        "hopper": portable or fused.hopper_refusal(q, k, v, call),
         "cudnn": builtin.cudnn_refusal(q, v, call, extras, deterministic),
         "triton": portable,
         "sdpa": builtin.sdpa_refusal(q, call, extras),

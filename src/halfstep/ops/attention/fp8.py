@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.ops import backends
 from halfstep.ops.attention.call import FP8_TYPES, Call
+from halfstep.ops.library import kernel_op
+
+SMALLEST_DESCALE = 1e-12  # for a tensor of zeros; the product of two must not underflow
 
 
 def check_gradient(x: Tensor) -> None:
@@ -19,20 +23,29 @@ def check_gradient(x: Tensor) -> None:
         )
 
 
-def quantize(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> tuple[list[Tensor], Tensor]:
-    """The FP8 tensors and their descales. Packed documents are one batch row, so they share their scales."""
-    dtype = hardware.fp8_type(q.device)
-    largest, quantized, descales = torch.finfo(dtype).max, [], []
-    for x in (q, k, v):
-        groups = x.detach().unflatten(2, (k.shape[2], -1))
-        if x.numel():
-            amax = torch.linalg.vector_norm(groups, torch.inf, dim=(1, 3, 4), keepdim=True).float()
-        else:
-            amax = groups.new_ones((x.shape[0], 1, k.shape[2], 1, 1), dtype=torch.float32)
-        descale = (amax / largest).clamp(min=1e-12)
-        quantized.append((groups / descale).to(dtype).flatten(2, 3))
-        descales.append(descale[:, 0, :, 0, 0].expand(sequences, -1))
-    return quantized, torch.stack(descales, dim=-1)
+def quantize(tensors: Sequence[Tensor], sequences: int, backend: str) -> tuple[list[Tensor], Tensor]:
+    """Q, K and V in FP8, and their descales. Packed documents are one batch row, so they share their scales."""
+    q, kv_heads = tensors[0], tensors[1].shape[2]
+    refusal = backends.triton_refusal(q) or (None if hardware.has_fp8(q.device) else "this chip has no FP8")
+    requested = backend if backend in ("reference", "triton") else "auto"
+    fused = backends.choose("attention_quantize", requested, q, {"triton": refusal}) == "triton"
+    function = attention_quantize if fused else _reference
+    quantized, descales = zip(
+        *(function(x.detach(), kv_heads, hardware.fp8_type(q.device)) for x in tensors), strict=True
+    )
+    return list(quantized), torch.stack(descales, dim=-1).expand(sequences, -1, -1).contiguous()
+
+
+@kernel_op("halfstep.ops.attention.kernel_fp8")
+def attention_quantize(x: Tensor, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[0], kv_heads, dtype=torch.float32)
+
+
+def _reference(x: Tensor, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    groups = x.float().unflatten(2, (kv_heads, x.shape[2] // kv_heads))
+    amax = groups.abs().amax((1, 3, 4)) if x.numel() else groups.new_zeros(x.shape[0], kv_heads)
+    descales = (amax / torch.finfo(dtype).max).clamp(min=SMALLEST_DESCALE)
+    return (groups / descales[:, None, :, None, None]).to(dtype).flatten(2, 3), descales
 
 
 def descales_by_row(x: Tensor, call: Call, which: int) -> Tensor:

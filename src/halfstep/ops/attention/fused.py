@@ -85,9 +85,8 @@ class Fused(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         call = call._replace(bias=bias, sinks=sinks)
         ctx.from_fp8 = q.dtype in FP8_TYPES
-        out, lse, peaks = attention_forward(
-            *raw, torch.bfloat16 if ctx.from_fp8 else q.dtype, hopper, with_peaks, *call
-        )
+        out_dtype = torch.bfloat16 if ctx.from_fp8 else q.dtype
+        out, lse, peaks = attention_forward(raw[0], raw[1], raw[2], out_dtype, hopper, with_peaks, *call)
         ctx.save_for_backward(*raw, out, lse, *call[:7])
         ctx.numbers, ctx.deterministic = call[7:], deterministic
         ctx.hopper = hopper and not deterministic and call.descales is None

@@ -101,8 +101,10 @@ def _attention_plan(
     for part in range(GROUP // 32):
         rivals = tl.gather(key, part * 32 + tl.arange(0, 32), 0)
         rank += tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
-    fields = (batch, sequence, start, length, other_start, other_length, first, low, high, clear_low, clear_high)
-    fields += (slot, other_slot)
+    fields = Tile(
+        batch, sequence, start, length, other_start, other_length, first, low, high, clear_low, clear_high, slot,
+        other_slot,
+    )  # fmt: skip
     for field in tl.static_range(len(fields)):
         tl.store(Plan + (tl.program_id(0) * GROUP + rank) * _FIELDS + field, fields[field], slot < tiles)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.attention.call import Call
-from halfstep.ops.attention.descriptors import describable
+from halfstep.ops.attention.kernel_descriptors import describable
 from halfstep.ops.attention.portable import kernel_launch as portable
 
 
@@ -33,7 +33,7 @@ def attention_backward(
     grad: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
     hopper: bool, grad_bias_shape: list[int], *rest: Any,
 ) -> None:  # fmt: skip
-    call, (*grads, grad_bias) = Call(*rest[:-5]), rest[-5:]
+    call, grads, grad_bias = Call(*rest[:-5]), rest[-5:-1], rest[-1] if len(grad_bias_shape) > 1 else None
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
     if not out.numel():
         for tensor in rest[-5:]:
@@ -42,8 +42,6 @@ def attention_backward(
         from halfstep.ops.attention.hopper.kernel_backward import backward
 
         grad, q, k, v = (_for_tma(x) for x in (grad, q, k, v))
-        backward(grad, grad_lse, q, k, v, out, lse, call, *grads)
+        backward(grad, grad_lse, q, k, v, out, lse, call, grads)
     else:
-        portable.backward(
-            grad, grad_lse, q, k, v, out, lse, call, *grads, grad_bias if len(grad_bias_shape) > 1 else None
-        )
+        portable.backward(grad, grad_lse, q, k, v, out, lse, call, grads, grad_bias)

@@ -4,13 +4,14 @@ Scores are held transposed, keys by queries, so that they feed dK and dV from re
 the query heads of a KV head without leaving the chip. dQ needs the dS of both groups, which they trade through
 shared memory. Each computes half of dQ one step late, so neither waits for the other, and they drift into turns at
 the tensor cores. dQ is added into an FP32 buffer of 64 x 64 blocks, in an order that varies from run to run.
+
+Under a NARROW window, memory is the limit. A query then meets at most two tiles, so its dQ is added straight into
+the result, and a tile takes its heads in turn, so that its neighbour finds the same queries in L2.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,21 +20,16 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from halfstep import hardware
 from halfstep.ops.attention.call import Call
-from halfstep.ops.attention.descriptors import origin
 from halfstep.ops.attention.hopper import kernel_parts as parts
-from halfstep.ops.attention.hopper.kernel_parts import Work, arrive, claim, fetch, stage_of, wait_for
-from halfstep.ops.attention.kernel_plan import plan, read_tile, section, sides
+from halfstep.ops.attention.hopper.kernel_parts import arrive, claim, fetch, stage_of, wait_for
+from halfstep.ops.attention.hopper.kernel_rows import attention_hopper_finish, attention_hopper_prepare
+from halfstep.ops.attention.kernel_descriptors import origin
+from halfstep.ops.attention.kernel_math import LOG2_E
+from halfstep.ops.attention.kernel_plan import plan, rank_and_head, read_tile, section, sides
 
-
-class Tiling(NamedTuple):
-    block: int
-    stages: int
-    bulk: bool = False
-    persistent: bool = False
-    section: int = 4
-
-
-TILINGS = {64: Tiling(128, 2, True), 128: Tiling(64, 2, True, False, 2), 192: Tiling(64, 2)}
+STAGES = 2
+SECTION = 1
+NARROW = 128
 
 
 class Shared(NamedTuple):
@@ -52,13 +48,28 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _produce(work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL: gl.constexpr):
+def _advance(block, head, tile, work, kv_head, DIRECT: gl.constexpr):
+    """The next step. From the last block down, so that the tiles of a causal sequence read the same one together."""
+    if DIRECT:
+        wraps = block == tile.low
+        return gl.where(wraps, tile.high - 1, block - 1), head + wraps.to(gl.int32)
+    else:
+        wraps = head + 1 == (kv_head + 1) * work.group
+        return block - wraps.to(gl.int32), gl.where(wraps, kv_head * work.group, head + 1)
+
+
+@gluon.jit
+def _produce(work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL: gl.constexpr, DIRECT: gl.constexpr):
     BLOCK: gl.constexpr = shared.q.shape[1]
     ROW_BYTES: gl.constexpr = 2 * (2 * shared.q.shape[2] + TAIL)
-    tiles, steps = 0, 0
-    for turn in range(parts.rounds(work)):
-        tile, kv_head, exists = parts.take(work, turn)
-        if exists & (tile.low < tile.high):
+    tiles, steps, turn, item = 0, 0, 0, gl.program_id(0)
+    while item < work.tiles * work.heads:
+        rank, kv_head = rank_and_head(item, work.tiles, work.section)
+        tile = read_tile(work.Plan, rank)
+        if tile.first < tile.length:
+            parts.post(work, turn, rank, kv_head)
+            turn += 1
+        if tile.low < tile.high:
             k_at = origin(K, tile.batch, tile.start, tile.length)
             q_at = origin(Q, tile.batch, tile.other_start, tile.other_length)
             full = claim(shared.key_ring, tiles, 128 * ROW_BYTES)
@@ -67,18 +78,20 @@ def _produce(work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL:
             if TAIL:
                 fetch(KTail, k_at, tile.first, kv_head, 128, full, shared.k_tail.index(0))
             tiles += 1
-            for back in range(tile.high - tile.low):
-                block = tile.high - 1 - back
-                for head in range(kv_head * work.group, (kv_head + 1) * work.group):
-                    stage = stage_of(shared.q, steps)
-                    full = claim(shared.query_ring, steps, BLOCK * (ROW_BYTES + 8))
-                    fetch(Q, q_at, block * BLOCK, head, 0, full, shared.q.index(stage))
-                    fetch(Grad, q_at, block * BLOCK, head, 0, full, shared.grad.index(stage))
-                    if TAIL:
-                        fetch(QTail, q_at, block * BLOCK, head, 128, full, shared.q_tail.index(stage))
-                    at = (head * slots + tile.other_slot + block) * 2 * BLOCK
-                    tma.async_copy_global_to_shared(Statistics, [at], full, shared.statistics.index(stage))
-                    steps += 1
+            block, head = tile.high - 1, kv_head * work.group
+            for _ in range((tile.high - tile.low) * work.group):
+                stage = stage_of(shared.q, steps)
+                full = claim(shared.query_ring, steps, BLOCK * (ROW_BYTES + 8))
+                fetch(Q, q_at, block * BLOCK, head, 0, full, shared.q.index(stage))
+                fetch(Grad, q_at, block * BLOCK, head, 0, full, shared.grad.index(stage))
+                if TAIL:
+                    fetch(QTail, q_at, block * BLOCK, head, 128, full, shared.q_tail.index(stage))
+                at = (head * slots + tile.other_slot + block) * 2 * BLOCK
+                tma.async_copy_global_to_shared(Statistics, [at], full, shared.statistics.index(stage))
+                block, head = _advance(block, head, tile, work, kv_head, DIRECT)
+                steps += 1
+        item = parts.draw(work)
+    parts.post(work, turn, 0, -1)
 
 
 @gluon.jit
@@ -99,15 +112,18 @@ def _start_grad_q(shared, step, GROUP: gl.constexpr):
 
 
 @gluon.jit
-def _add_block(shared, GradQ, index, values, GROUP: gl.constexpr, BULK: gl.constexpr):
-    if BULK:
-        tma.store_wait(0)
-        gl.thread_barrier()
-        shared.grad_q.index(GROUP).store(values)
-        fence_async_shared()
-        gl.thread_barrier()
-        parts.tma_add(GradQ, [index * 64, 0], shared.grad_q.index(GROUP))
+def _add_part(
+    shared, GradQ, tile, block, head, slots, scale, values, PART: gl.constexpr, GROUP: gl.constexpr, TAIL: gl.constexpr
+):
+    BLOCK: gl.constexpr = shared.q.shape[1]
+    if slots is None:
+        at, row = origin(GradQ, tile.batch, tile.other_start, tile.other_length), block * BLOCK
+        if BLOCK == 128:
+            parts.send(GradQ, at, row + 64 * PART, head, 0, values * scale, shared.grad_q.index(GROUP), True)
+        else:
+            parts.send(GradQ, at, row, head, 64 * PART, values * scale, shared.grad_q.index(GROUP), True)
     else:
+        index = (head * slots + tile.other_slot + block) * (3 if TAIL else 2) + PART
         row = gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))[:, None]
         column = gl.arange(0, 64, gl.SliceLayout(0, values.type.layout))[None, :]
         # In register order: a thread's values make vectors, and a warp's vectors are contiguous.
@@ -120,18 +136,19 @@ def _add_block(shared, GradQ, index, values, GROUP: gl.constexpr, BULK: gl.const
 
 
 @gluon.jit
-def _add_tail(shared, GradQ, place, step, GROUP: gl.constexpr, BULK: gl.constexpr):
-    if step % 2 == GROUP:
+def _add_grad_q(shared, GradQ, tile, block, head, slots, scale, half, step, GROUP: gl.constexpr, TAIL: gl.constexpr):
+    _add_part(shared, GradQ, tile, block, head, slots, scale, half, GROUP, GROUP, TAIL)
+    if TAIL and step % 2 == GROUP:
         grad_scores = shared.grad_scores.index(stage_of(shared.grad_scores, step)).permute((1, 0))
         tail = warpgroup_mma(grad_scores, shared.k_tail.index(_zero(step)), parts.zeros(64), use_acc=False)
-        _add_block(shared, GradQ, place + 2, tail, GROUP, BULK)
+        _add_part(shared, GradQ, tile, block, head, slots, scale, tail, 2, GROUP, TAIL)
 
 
 @gluon.jit
-def _store_keys(Out, values, at, stride, count):
+def _store_keys(Out, values, at, heads, count, HEAD: gl.constexpr):
     row = gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))[:, None]
     column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
-    gl.store(Out + (at + row * stride) + column, values.to(Out.dtype.element_ty), row < count)
+    gl.store(Out + (at + row * heads) * HEAD + column, values.to(Out.dtype.element_ty), row < count)
 
 
 @gluon.jit
@@ -165,97 +182,83 @@ def _differentiate(shared, step, started, scale, edge, tile, work, row, block, H
 
 
 @gluon.jit
-def _consume(
-    work, shared, GradQ, GradK, GradV, slots, keys, scale, GROUP: gl.constexpr, TAIL: gl.constexpr, BULK: gl.constexpr
-):
+def _consume(work, shared, GradQ, GradK, GradV, slots, keys, scale, GROUP: gl.constexpr, TAIL: gl.constexpr):
+    """`slots` is None when dQ is added straight into the result."""
     TWO: gl.constexpr = shared.q.shape[1] == 128  # halves of 64 queries in a step
     WIDTH: gl.constexpr = shared.q.shape[2]
-    tiles, steps, scale2 = 0, 0, scale * 1.4426950408889634
-    for turn in range(parts.rounds(work)):
-        tile, kv_head, exists = parts.take(work, turn)
-        if exists:
-            row = tile.first + 64 * GROUP
-            grad_k, grad_v, grad_k_tail = parts.zeros(WIDTH), parts.zeros(WIDTH), parts.zeros(64)
-            if tile.low < tile.high:
-                wait_for(shared.key_ring.full, tiles)
-                clear_high = gl.where(row + 64 > tile.length, 0, tile.clear_high)
-                block, member, late = tile.high - 1, 0, -1
-                for _ in range((tile.high - tile.low) * work.group):
-                    stage, edge = stage_of(shared.q, steps), (block < tile.clear_low) | (block >= clear_high)
-                    q, grad = shared.q.index(stage), shared.grad.index(stage)
-                    traded = shared.grad_scores.index(stage_of(shared.grad_scores, steps)).slice(64 * GROUP, 64)
-                    wait_for(shared.query_ring.full, steps)
-                    started = _start_products(shared, steps, GROUP, 0, TAIL)
-                    if TWO:
-                        second = _start_products(shared, steps, GROUP, 1, TAIL)
-                        weights0, grad_scores0 = _differentiate(
-                            shared, steps, started, scale2, edge, tile, work, row, block, 0, 2
-                        )
-                        next_v = warpgroup_mma(weights0, grad.slice(0, 64), grad_v, is_async=True)
-                        next_k = warpgroup_mma(grad_scores0, q.slice(0, 64), grad_k, is_async=True)
-                        weights, grad_scores = _differentiate(
-                            shared, steps, second, scale2, edge, tile, work, row, block, 1, 2
-                        )
-                    else:
-                        weights, grad_scores = _differentiate(
-                            shared, steps, started, scale2, edge, tile, work, row, block, 0, 0
-                        )
-                        next_v, next_k = grad_v, grad_k
-                    next_v = warpgroup_mma(weights, grad.slice(64 * TWO, 64), next_v, is_async=True)
+    tiles, steps, turn, scale2 = 0, 0, 0, scale * LOG2_E
+    tile, kv_head = parts.posted(work, turn)
+    while kv_head >= 0:
+        row = tile.first + 64 * GROUP
+        grad_k, grad_v, grad_k_tail = parts.zeros(WIDTH), parts.zeros(WIDTH), parts.zeros(64)
+        if tile.low < tile.high:
+            wait_for(shared.key_ring.full, tiles)
+            clear_high = gl.where(row + 64 > tile.length, 0, tile.clear_high)
+            block, head, last_block, last_head = tile.high - 1, kv_head * work.group, -1, 0
+            for _ in range((tile.high - tile.low) * work.group):
+                stage, edge = stage_of(shared.q, steps), (block < tile.clear_low) | (block >= clear_high)
+                q, grad, mask = shared.q.index(stage), shared.grad.index(stage), (edge, tile, work, row, block)
+                traded = shared.grad_scores.index(stage_of(shared.grad_scores, steps)).slice(64 * GROUP, 64)
+                wait_for(shared.query_ring.full, steps)
+                started = _start_products(shared, steps, GROUP, 0, TAIL)
+                if TWO:
+                    second = _start_products(shared, steps, GROUP, 1, TAIL)
+                    weights0, grad_scores0 = _differentiate(shared, steps, started, scale2, *mask, 0, 2)
+                    next_v = warpgroup_mma(weights0, grad.slice(0, 64), grad_v, is_async=True)
+                    next_k = warpgroup_mma(grad_scores0, q.slice(0, 64), grad_k, is_async=True)
+                    weights, grad_scores = _differentiate(shared, steps, second, scale2, *mask, 1, 2)
+                else:
+                    weights, grad_scores = _differentiate(shared, steps, started, scale2, *mask, 0, 0)
+                    next_v, next_k = grad_v, grad_k
+                next_v = warpgroup_mma(weights, grad.slice(64 * TWO, 64), next_v, is_async=True)
+                if TAIL:  # its registers are those that dQ takes next
+                    narrow = parts.as_operand(grad_scores, shared.q.dtype, 64)
+                    grad_k_tail = warpgroup_mma(narrow, shared.q_tail.index(stage), grad_k_tail)
 
-                    # Step + 5 is the last step, two laps on, and never negative. Once the other group has traded
-                    # that, it has also read the buffer that this step takes.
-                    wait_for(shared.traded, steps + 5)
-                    next_q = _start_grad_q(shared, steps + 5, GROUP)
-                    next_k = warpgroup_mma(grad_scores, q.slice(64 * TWO, 64), next_k, is_async=True)
-                    if TWO:
-                        traded.slice(0, 64, dim=1).store(grad_scores0)
-                    traded.slice(64 * TWO, 64, dim=1).store(grad_scores)
-                    fence_async_shared()
-                    arrive(shared.traded, steps)
-                    grad_v, grad_q = warpgroup_mma_wait(1, [next_v, next_q])
-                    if late >= 0:
-                        _add_block(shared, GradQ, late + GROUP, grad_q, GROUP, BULK)
-                    grad_k = warpgroup_mma_wait(0, [next_k])
-                    if TAIL:
-                        narrow = parts.as_operand(grad_scores, shared.q.dtype, 64)
-                        grad_k_tail = warpgroup_mma(narrow, shared.q_tail.index(stage), grad_k_tail)
-                        if late >= 0:
-                            _add_tail(shared, GradQ, late, steps + 5, GROUP, BULK)
-                    arrive(shared.query_ring.empty, steps)
-                    late = ((kv_head * work.group + member) * slots + tile.other_slot + block) * (3 if TAIL else 2)
-                    wraps = member + 1 == work.group
-                    block, member, steps = block - wraps.to(gl.int32), gl.where(wraps, 0, member + 1), steps + 1
-
+                # Step + 5 is the last step, two laps on, and never negative. Once the other group has traded
+                # that, it has also read the buffer that this step takes.
                 wait_for(shared.traded, steps + 5)
-                last = warpgroup_mma_wait(0, [_start_grad_q(shared, steps + 5, GROUP)])
-                _add_block(shared, GradQ, late + GROUP, last, GROUP, BULK)
-                if TAIL:
-                    _add_tail(shared, GradQ, late, steps + 5, GROUP, BULK)
-                arrive(shared.key_ring.empty, tiles)
-                tiles += 1
+                next_q = _start_grad_q(shared, steps + 5, GROUP)
+                next_k = warpgroup_mma(grad_scores, q.slice(64 * TWO, 64), next_k, is_async=True)
+                if TWO:
+                    traded.slice(0, 64, dim=1).store(grad_scores0)
+                traded.slice(64 * TWO, 64, dim=1).store(grad_scores)
+                fence_async_shared()
+                arrive(shared.traded, steps)
+                grad_v, grad_q = warpgroup_mma_wait(1, [next_v, next_q])
+                if last_block >= 0:
+                    _add_grad_q(
+                        shared, GradQ, tile, last_block, last_head, slots, scale, grad_q, steps + 5, GROUP, TAIL
+                    )
+                grad_k = warpgroup_mma_wait(0, [next_k])
+                arrive(shared.query_ring.empty, steps)
+                last_block, last_head, steps = block, head, steps + 1
+                block, head = _advance(block, head, tile, work, kv_head, slots is None)
 
-            tile, kv_head, exists = parts.take(work, turn)  # again, since the loop has no registers to spare
-            row = tile.first + 64 * GROUP
-            at = (tile.batch.to(gl.int64) * keys + tile.start + row) * work.heads + kv_head
-            _store_keys(GradV, grad_v, at * WIDTH, work.heads * WIDTH, tile.length - row)
-            _store_keys(GradK, grad_k * scale, at * (WIDTH + TAIL), work.heads * (WIDTH + TAIL), tile.length - row)
-            if TAIL:
-                _store_keys(
-                    GradK + WIDTH,
-                    grad_k_tail * scale,
-                    at * (WIDTH + TAIL),
-                    work.heads * (WIDTH + TAIL),
-                    tile.length - row,
-                )
+            wait_for(shared.traded, steps + 5)
+            last = warpgroup_mma_wait(0, [_start_grad_q(shared, steps + 5, GROUP)])
+            _add_grad_q(shared, GradQ, tile, last_block, last_head, slots, scale, last, steps + 5, GROUP, TAIL)
+            arrive(shared.key_ring.empty, tiles)
+            tiles += 1
+
+        tile, kv_head = parts.posted(work, turn)  # again, since the loop has no registers to spare
+        arrive(work.post_ring.empty, turn)
+        row = tile.first + 64 * GROUP
+        at, count = (tile.batch.to(gl.int64) * keys + tile.start + row) * work.heads + kv_head, tile.length - row
+        _store_keys(GradV, grad_v, at, work.heads, count, WIDTH)
+        _store_keys(GradK, grad_k * scale, at, work.heads, count, WIDTH + TAIL)
+        if TAIL:
+            _store_keys(GradK + WIDTH, grad_k_tail * scale, at, work.heads, count, WIDTH + TAIL)
+        turn += 1
+        tile, kv_head = parts.posted(work, turn)
     tma.store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["tiles", "heads", "section", "group", "left", "right", "slots", "keys"])
 def _attention_hopper_backward(
     Q, K, V, Grad, QTail, KTail, Statistics, GradQ, GradK, GradV,
-    Plan, tiles, heads, section, group, left, right, slots, keys, scale,
-    STAGES: gl.constexpr, BULK: gl.constexpr,
+    Plan, Drawn, tiles, heads, section, group, left, right, slots, keys, scale,
+    STAGES: gl.constexpr, DIRECT: gl.constexpr,
 ):  # fmt: skip
     TAIL: gl.constexpr = 0 if QTail is None else 64
     BLOCK: gl.constexpr = Q.block_shape[2]
@@ -268,97 +271,50 @@ def _attention_hopper_backward(
         parts.buffers(Q.dtype, STAGES, BLOCK, WIDTH),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * BLOCK], Statistics.layout),
         parts.buffers(Q.dtype, 3, 128, BLOCK),
-        parts.buffers(gl.float32, 2, 64, 64) if BULK else k,
+        parts.buffers(Q.dtype, 2, 64, 64) if DIRECT else k,
         parts.buffers(K.dtype, 1, 128, TAIL) if TAIL else k,
         parts.buffers(Q.dtype, STAGES, BLOCK, TAIL) if TAIL else q,
         parts.ring(1, 2),
         parts.ring(STAGES, 2),
         parts.barriers(3, 2),
     )
+    work = parts.new_work(Plan, Drawn, tiles, heads, section, group, right, left, 2)
     fence_async_shared()
-    work = Work(Plan, tiles, heads, section, group, right, left)
     gl.warp_specialize([
-        (_consume, (work, shared, GradQ, GradK, GradV, slots, keys, scale, 0, TAIL, BULK)),
-        (_consume, (work, shared, GradQ, GradK, GradV, slots, keys, scale, 1, TAIL, BULK)),
-        (_produce, (work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL)),
+        (_consume, (work, shared, GradQ, GradK, GradV, None if DIRECT else slots, keys, scale, 0, TAIL)),
+        (_consume, (work, shared, GradQ, GradK, GradV, None if DIRECT else slots, keys, scale, 1, TAIL)),
+        (_produce, (work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL, DIRECT)),
     ], [4, 1], [240, 24])  # fmt: skip
-
-
-@triton.jit
-def _rows(X, strides, tile, head, row, WIDTH: tl.constexpr):
-    at = tile.batch.to(tl.int64) * strides[0] + (tile.start + row).to(tl.int64) * strides[1] + head * strides[2]
-    return tl.load(X + at[:, None] + tl.arange(0, WIDTH)[None, :], row[:, None] < tile.length, 0.0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["heads", "slots", "rows"])
-def _attention_hopper_prepare(
-    Out, Grad, Lse, GradLse, Means, Statistics, Sums, Plan, out_strides, grad_strides, heads, slots, rows,
-    BLOCK: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
-    """Lays each query's statistics out by tile, and clears its dQ. An LSE of infinity gives a row no weight."""
-    tile, head = read_tile(Plan, tl.program_id(0) // heads), (tl.program_id(0) % heads).to(tl.int64)
-    if tile.first < tile.length:
-        row = tile.first + tl.arange(0, BLOCK)
-        at, inside = (tile.batch * heads + head) * rows + tile.start + row, row < tile.length
-        lse = tl.load(Lse + at, inside, -float("inf"))
-        mean = tl.sum(
-            _rows(Out, out_strides, tile, head, row, WIDTH) * _rows(Grad, grad_strides, tile, head, row, WIDTH), 1
-        )
-        if GradLse is not None:
-            mean -= tl.load(GradLse + at, inside, 0.0)
-        tl.store(Means + at, mean, inside)
-        blind, place = lse == -float("inf"), head * slots + tile.slot
-        At = Statistics + place * 2 * BLOCK + tl.arange(0, BLOCK)
-        tl.store(At, tl.where(blind, float("inf"), lse * 1.4426950408889634))
-        tl.store(At + BLOCK, tl.where(blind, 0.0, mean))
-        for part in tl.static_range(PARTS):
-            tl.store(Sums + (place * PARTS + part) * 4096 + tl.arange(0, 4096), 0.0)
-
-
-@triton.jit(do_not_specialize=["heads", "slots", "rows"])
-def _attention_hopper_finish(
-    Sums, GradQ, Plan, heads, slots, rows, scale, BLOCK: tl.constexpr, HEAD: tl.constexpr, BULK: tl.constexpr
-):
-    PARTS: tl.constexpr = BLOCK * HEAD // 4096
-    tile, head = read_tile(Plan, tl.program_id(0) // heads), (tl.program_id(0) % heads).to(tl.int64)
-    if tile.first < tile.length:
-        for part in tl.static_range(PARTS):
-            sums = tl.load(Sums + ((head * slots + tile.slot) * PARTS + part) * 4096 + tl.arange(0, 4096))
-            sums = (sums * scale).to(GradQ.dtype.element_ty)
-            if not BULK:
-                sums = sums.reshape(4, 8, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5)
-            row = tile.first + tl.arange(0, 64)[:, None] + (64 * part if BLOCK == 128 else 0)
-            column = tl.arange(0, 64)[None, :] + (0 if BLOCK == 128 else 64 * part)
-            at = ((tile.batch.to(tl.int64) * rows + tile.start + row) * heads + head) * HEAD + column
-            tl.store(GradQ + at, sums.reshape(64, 64), row < tile.length)
 
 
 def backward(
     grad: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call,
-    grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, means: Tensor,
+    results: Sequence[Tensor],
 ) -> None:  # fmt: skip
+    grad_q, grad_k, grad_v, means = results
     (_, rows, heads, head_dim), (_, keys, kv_heads, width), packed = q.shape, v.shape, call.cu_q is not None
-    tiling = TILINGS[head_dim]
-    block, block_parts = tiling.block, tiling.block * head_dim // 4096
-    query_side, key_side = sides(q, k, call)
+    block, (query_side, key_side) = 128 if head_dim == 64 else 64, sides(q, k, call)
     by_query, by_key = plan(query_side, key_side, block, 128), plan(key_side, query_side, 128, block)
-    slots = len(by_query)
-    statistics = q.new_empty(heads * slots * 2 * block, dtype=torch.float32)
-    sums = q.new_empty(heads * slots * block_parts * 64, 64, dtype=torch.float32)
-    _attention_hopper_prepare[(slots * heads,)](
-        out, grad, lse, grad_lse, means, statistics, sums, by_query, out.stride()[:3], grad.stride()[:3],
-        heads, slots, rows, block, width, block_parts, num_warps=8,
+    slots, direct = len(by_query), query_side.reach + key_side.reach <= NARROW
+    statistics = lse.new_empty(heads * slots * 2 * block)
+    sums = None if direct else lse.new_empty(heads * slots * block * head_dim)
+    attention_hopper_prepare[(slots * heads,)](
+        out, grad, lse, grad_lse, means, statistics, sums, grad_q, by_query, grad.stride()[1:3],
+        grad.stride(0) if len(grad) > 1 else 0, heads, slots, rows, block, width, head_dim, num_warps=8,
     )  # fmt: skip
     tails = [parts.rows_of(q, packed, block, 64), parts.rows_of(k, packed, 128, 64)] if head_dim > width else [None] * 2
-    items = len(by_key) * kv_heads
-    _attention_hopper_backward[(min(items, hardware.chip(q.device).processors) if tiling.persistent else items,)](
+    processors = hardware.chip(q.device).processors
+    # A section must keep the GPU busy for as long as its longest tile takes, which is about twice the mean.
+    at_once = section(kv_heads, round(SECTION * processors / len(by_key)))
+    _attention_hopper_backward[(min(len(by_key) * kv_heads, processors),)](
         parts.rows_of(q, packed, block, width), parts.rows_of(k, packed, 128, width),
         parts.rows_of(v, packed, 128, width), parts.rows_of(grad, packed, block, width), *tails,
-        TensorDescriptor.from_tensor(statistics, [2 * block], gl.NVMMASharedLayout(0, 32, rank=1)),
-        parts.boxed(sums, list(sums.shape), [64, 1], [64, 64], 4) if tiling.bulk else sums, grad_k, grad_v,
-        by_key, len(by_key), kv_heads, section(kv_heads, tiling.section), heads // kv_heads,
-        query_side.reach, key_side.reach, slots, keys, call.scale, tiling.stages, tiling.bulk, num_warps=4,
+        TensorDescriptor.from_tensor(statistics, [2 * block], parts.shared_layout(0, 32, 1)),
+        parts.rows_of(grad_q, packed, 64, 64) if direct else sums, grad_k, grad_v,
+        by_key, by_key.new_zeros(1), len(by_key), kv_heads, at_once, heads // kv_heads,
+        query_side.reach, key_side.reach, slots, keys, call.scale, STAGES, direct, num_warps=4,
     )  # fmt: skip
-    _attention_hopper_finish[(slots * heads,)](
-        sums, grad_q, by_query, heads, slots, rows, call.scale, block, head_dim, tiling.bulk
-    )
+    if not direct:
+        attention_hopper_finish[(slots * heads,)](
+            sums, grad_q, by_query, heads, slots, rows, call.scale, block, head_dim
+        )

@@ -19,10 +19,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from halfstep import hardware
 from halfstep.ops.attention.call import Call
-from halfstep.ops.attention.descriptors import origin
 from halfstep.ops.attention.hopper import kernel_parts as parts
-from halfstep.ops.attention.hopper.kernel_parts import Work, arrive, claim, fetch, stage_of, wait_for
-from halfstep.ops.attention.kernel_plan import plan, section, sides
+from halfstep.ops.attention.hopper.kernel_parts import arrive, claim, fetch, stage_of, wait_for
+from halfstep.ops.attention.kernel_descriptors import origin
+from halfstep.ops.attention.kernel_math import LN_2, LOG2_E, normalise
+from halfstep.ops.attention.kernel_plan import plan, rank_and_head, read_tile, sides
 
 
 class Tiling(NamedTuple):
@@ -30,17 +31,18 @@ class Tiling(NamedTuple):
     block: int
     stages: int
     query_stages: int
-    turns: bool = True
-    section: int = 2
+    per_processor: int = 1
 
 
 # By head size and bytes an element.
 TILINGS = {
-    (64, 2): Tiling(3, 128, 3, 2),
+    (64, 2): Tiling(2, 128, 3, 2),
     (128, 2): Tiling(2, 128, 2, 2),
     (192, 2): Tiling(2, 64, 3, 1),
     (128, 1): Tiling(2, 128, 4, 2),
 }
+# A tile under a narrow window is mostly start and end, which small programs hide from one another.
+NARROW_64 = Tiling(1, 64, 3, 2, per_processor=3)
 
 
 class Shared(NamedTuple):
@@ -60,10 +62,14 @@ def _produce(work, shared, Q, K, V, QTail, KTail, TAIL: gl.constexpr):
     GROUPS: gl.constexpr = shared.out.shape[0]
     BLOCK: gl.constexpr = shared.k.shape[1]
     ROW_BYTES: gl.constexpr = (shared.k.shape[2] + TAIL) * K.dtype.primitive_bitwidth // 8
-    queries, blocks = 0, 0
-    for turn in range(parts.rounds(work)):
-        tile, head, exists = parts.take(work, turn)
-        if exists & (tile.low < tile.high):
+    queries, blocks, turn, item = 0, 0, 0, gl.program_id(0)
+    while item < work.tiles * work.heads:
+        rank, head = rank_and_head(item, work.tiles, work.section)
+        tile = read_tile(work.Plan, rank)
+        if tile.first < tile.length:
+            parts.post(work, turn, rank, head)
+            turn += 1
+        if tile.low < tile.high:
             q_at = origin(Q, tile.batch, tile.start, tile.length)
             k_at = origin(K, tile.batch, tile.other_start, tile.other_length)
             full = claim(shared.q_ring, queries, GROUPS * 64 * ROW_BYTES)
@@ -91,6 +97,8 @@ def _produce(work, shared, Q, K, V, QTail, KTail, TAIL: gl.constexpr):
                     else:
                         fetch(V, k_at, row + BLOCK, kv_head, 0, full, values)
             blocks += count
+        item = parts.draw(work)
+    parts.post(work, turn, 0, -1)
 
 
 @gluon.jit
@@ -140,84 +148,73 @@ def _scaled(out, factors):
 
 @gluon.jit
 def _consume(
-    work, shared, Out, Lse, Peaks, Sinks, Descales, rows, plain_scale,
-    GROUP: gl.constexpr, TAIL: gl.constexpr, TURNS: gl.constexpr,
-):  # fmt: skip
+    work, shared, Out, Lse, Peaks, Sinks, Descales, rows, plain_scale, GROUP: gl.constexpr, TAIL: gl.constexpr
+):
     GROUPS: gl.constexpr = shared.out.shape[0]
     dtype: gl.constexpr = shared.k.dtype
     LIFT: gl.constexpr = 8 if dtype.is_fp8() else 0  # so that small weights do not fall below FP8's range
     by_row: gl.constexpr = gl.SliceLayout(1, parts.mma_layout(shared.k.shape[1], dtype.primitive_bitwidth))
-    queries, blocks = 0, 0
-    if TURNS and GROUP == GROUPS - 1:
+    queries, blocks, turn = 0, 0, 0
+    if GROUPS > 1 and GROUP == GROUPS - 1:
         parts.named_barrier("arrive", 0)
-    for turn in range(parts.rounds(work)):
-        tile, head, exists = parts.take(work, turn)
-        if exists:
-            row, scale, gain = tile.first + 64 * GROUP, plain_scale, 1.0
-            if Descales is not None:
-                At = Descales + (tile.sequence * (work.heads // work.group) + head // work.group) * 3
-                scale, gain = scale * gl.load(At) * gl.load(At + 1), gl.load(At + 2)
-            out = parts.zeros(shared.out.shape[2], dtype.primitive_bitwidth)
-            peak, mass = gl.full([64], -float("inf"), gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
-            if tile.low < tile.high:
-                place = stage_of(shared.q_ring.full, queries) * GROUPS + GROUP
-                wait_for(shared.q_ring.full, queries)
-                wait_for(shared.k_ring.full, blocks)
-                scores = warpgroup_mma_wait(0, [_start_scores(shared, place, blocks, TAIL)])
-                arrive(shared.k_ring.empty, blocks)
-                fresh, shrink, peak, mass = _softmax(scores, peak, mass, scale, tile, work, row, tile.high - 1, LIFT)
+    tile, head = parts.posted(work, turn)
+    while head >= 0:
+        arrive(work.post_ring.empty, turn)
+        row, scale, gain = tile.first + 64 * GROUP, plain_scale, 1.0
+        if Descales is not None:
+            At = Descales + (tile.sequence * (work.heads // work.group) + head // work.group) * 3
+            scale, gain = scale * gl.load(At) * gl.load(At + 1), gl.load(At + 2)
+        out = parts.zeros(shared.out.shape[2], dtype.primitive_bitwidth)
+        peak, mass = gl.full([64], -float("inf"), gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
+        if tile.low < tile.high:
+            place = stage_of(shared.q_ring.full, queries) * GROUPS + GROUP
+            wait_for(shared.q_ring.full, queries)
+            wait_for(shared.k_ring.full, blocks)
+            scores = warpgroup_mma_wait(0, [_start_scores(shared, place, blocks, TAIL)])
+            arrive(shared.k_ring.empty, blocks)
+            fresh, shrink, peak, mass = _softmax(scores, peak, mass, scale, tile, work, row, tile.high - 1, LIFT)
+            wait_for(shared.k_ring.full, blocks + 1, needed=tile.low < tile.high - 1)
+            for step in range(1, tile.high - tile.low):
                 weights = _as_weights(fresh, dtype, out.shape[1])
-                wait_for(shared.k_ring.full, blocks + 1, needed=tile.low < tile.high - 1)
-                for step in range(1, tile.high - tile.low):
-                    if TURNS:
-                        parts.named_barrier("sync", GROUP)
-                    next_scores = _start_scores(shared, place, blocks + 1, TAIL)
-                    next_out = _start_values(shared, weights, _scaled(out, shrink), blocks)
-                    if TURNS:
-                        parts.named_barrier("arrive", (GROUP + 1) % GROUPS)
-                    scores = warpgroup_mma_wait(1, [next_scores])
-                    arrive(shared.k_ring.empty, blocks + 1)
-                    block = tile.high - 1 - step
-                    fresh, shrink, peak, mass = _softmax(scores, peak, mass, scale, tile, work, row, block, LIFT)
-                    # This wait's loop, and `fresh` in the next, stop the compilers from putting the softmax last.
-                    wait_for(shared.k_ring.full, blocks + 2, needed=block > tile.low)
-                    out, fresh = warpgroup_mma_wait(0, [next_out, fresh])
-                    arrive(shared.v_ring.empty, blocks)
-                    weights = _as_weights(fresh, dtype, out.shape[1])
-                    blocks += 1
+                if GROUPS > 1:
+                    parts.named_barrier("sync", GROUP)
+                next_scores = _start_scores(shared, place, blocks + 1, TAIL)
                 next_out = _start_values(shared, weights, _scaled(out, shrink), blocks)
-                arrive(shared.q_ring.empty, queries)
-                out = warpgroup_mma_wait(0, [next_out])
+                if GROUPS > 1:
+                    parts.named_barrier("arrive", (GROUP + 1) % GROUPS)
+                scores = warpgroup_mma_wait(1, [next_scores])
+                arrive(shared.k_ring.empty, blocks + 1)
+                block = tile.high - 1 - step
+                fresh, shrink, peak, mass = _softmax(scores, peak, mass, scale, tile, work, row, block, LIFT)
+                # This wait's loop, and `fresh` in the next, stop the compilers from putting the softmax last.
+                wait_for(shared.k_ring.full, blocks + 2, needed=block > tile.low)
+                out, fresh = warpgroup_mma_wait(0, [next_out, fresh])
                 arrive(shared.v_ring.empty, blocks)
-                queries, blocks = queries + 1, blocks + 1
+                blocks += 1
+            next_out = _start_values(shared, _as_weights(fresh, dtype, out.shape[1]), _scaled(out, shrink), blocks)
+            arrive(shared.q_ring.empty, queries)
+            out = warpgroup_mma_wait(0, [next_out])
+            arrive(shared.v_ring.empty, blocks)
+            queries, blocks = queries + 1, blocks + 1
 
-            own = row + gl.arange(0, 64, by_row)
-            at = (tile.batch * work.heads + head).to(gl.int64) * rows + tile.start + own
-            if Peaks is not None:
-                gl.store(Peaks + at, peak * 0.6931471805599453, own < tile.length)
-            lse, share = peak - LIFT + gl.log2(mass), gl.where(mass == 0, 0.0, gain / mass)
-            if Sinks is not None:
-                sink = gl.load(Sinks + head) * 1.4426950408889634
-                top = gl.maximum(gl.maximum(lse, sink), -3e38)
-                total = top + gl.log2(gl.exp2(lse - top) + gl.exp2(sink - top))
-                lse, share = total, gl.where(mass == 0, 0.0, share * gl.exp2(lse - total))
-            gl.store(Lse + at, lse * 0.6931471805599453, own < tile.length)
-            tma.store_wait(0)
-            gl.thread_barrier()
-            staged = shared.out.index(GROUP)
-            staged.store(_scaled(out, share).to(Out.dtype))
-            fence_async_shared()
-            gl.thread_barrier()
-            out_at = origin(Out, tile.batch, tile.start, tile.length)
-            boxed = staged._reinterpret(Out.dtype, Out.block_shape, Out.layout)
-            tma.async_copy_shared_to_global(Out, [out_at[0], out_at[1], out_at[2] + row, head, 0], boxed)
+        own = row + gl.arange(0, 64, by_row)
+        at = (tile.batch * work.heads + head).to(gl.int64) * rows + tile.start + own
+        if Peaks is not None:
+            gl.store(Peaks + at, peak * LN_2, own < tile.length)
+        lse, share = normalise(peak - LIFT, mass, gain, Sinks, head)
+        out_at = origin(Out, tile.batch, tile.start, tile.length)
+        parts.send(Out, out_at, row, head, 0, _scaled(out, share), shared.out.index(GROUP), False)
+        gl.store(Lse + at, lse, own < tile.length)
+        turn += 1
+        tile, head = parts.posted(work, turn)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "heads", "section", "group", "left", "right", "rows"])
+@gluon.jit(do_not_specialize=["tiles", "heads", "group", "left", "right", "rows"])
 def _attention_hopper_forward(
-    Q, K, V, Out, QTail, KTail, Lse, Peaks, Sinks, Descales, Plan, tiles, heads, section, group, left, right, rows, scale,
-    GROUPS: gl.constexpr, STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr, TURNS: gl.constexpr,
+    Q, K, V, Out, QTail, KTail, Lse, Peaks, Sinks, Descales,
+    Plan, Drawn, tiles, heads, group, left, right, rows, scale,
+    GROUPS: gl.constexpr, STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr,
 ):  # fmt: skip
     TAIL: gl.constexpr = 0 if QTail is None else 64
     BLOCK: gl.constexpr = K.block_shape[2]
@@ -236,25 +233,19 @@ def _attention_hopper_forward(
         parts.ring(STAGES, GROUPS),
         parts.ring(STAGES, GROUPS),
     )
+    work = parts.new_work(Plan, Drawn, tiles, heads, group, group, left, right, GROUPS)
     fence_async_shared()
-    work = Work(Plan, tiles, heads, section, group, left, right)
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 0, TAIL, TURNS)),
-                (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 1, TAIL, TURNS)),
-                (_produce, (work, shared, Q, K, V, QTail, KTail, TAIL)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+    if GROUPS == 1:
+        gl.warp_specialize([
+            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 0, TAIL)),
+            (_produce, (work, shared, Q, K, V, QTail, KTail, TAIL)),
+        ], [1], [32])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 0, TAIL, TURNS)),
-            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 1, TAIL, TURNS)),
-            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 2, TAIL, TURNS)),
+            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 0, TAIL)),
+            (_consume, (work, shared, Out, Lse, Peaks, Sinks, Descales, rows, scale, 1, TAIL)),
             (_produce, (work, shared, Q, K, V, QTail, KTail, TAIL)),
-        ], [4, 4, 1], [160, 160, 32])  # fmt: skip
+        ], [4, 1], [232, 40])  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["keys", "heads"])
@@ -274,21 +265,25 @@ def _transposed(v: Tensor, block: int) -> Any:
     out = v.new_empty(batch * heads * width, blocks * 128)
     as_bytes = v.view(torch.uint8), out.view(torch.uint8)
     _attention_transpose_values[(blocks, heads, batch)](*as_bytes, keys, heads, *v.stride()[:3], width)
-    return parts.boxed(out, list(out.shape), list(out.stride()), [width, block], 1)
+    return parts.boxed(out, list(out.shape), list(out.stride()), [width, block])
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor, peaks: Tensor | None) -> None:
     (_, rows, heads, head_dim), width, packed = q.shape, v.shape[3], call.cu_q is not None
     tiling, group = TILINGS[head_dim, q.element_size()], heads // k.shape[2]
     queries, keys = sides(q, k, call)
+    if head_dim == 64 and queries.reach + keys.reach <= 256:
+        tiling = NARROW_64
     table = plan(queries, keys, 64 * tiling.groups, tiling.block)
     values = _transposed(v, tiling.block) if v.element_size() == 1 else parts.rows_of(v, packed, tiling.block, width)
     tails = [None, None]
     if head_dim > width:
         tails = [parts.rows_of(q, packed, 64, 64), parts.rows_of(k, packed, tiling.block, 64)]
-    _attention_hopper_forward[(min(len(table) * heads, hardware.chip(q.device).processors),)](
+    programs = min(len(table) * heads, tiling.per_processor * hardware.chip(q.device).processors)
+    _attention_hopper_forward[(programs,)](
         parts.rows_of(q, packed, 64, width), parts.rows_of(k, packed, tiling.block, width), values,
         parts.rows_of(out, packed, 64, width), *tails, lse, peaks, call.sinks, call.descales,
-        table, len(table), heads, section(heads, tiling.section * group), group, queries.reach, keys.reach, rows,
-        call.scale * parts.LOG2_E, tiling.groups, tiling.stages, tiling.query_stages, tiling.turns, num_warps=4,
+        table, table.new_zeros(1), len(table), heads, group,
+        queries.reach, keys.reach, rows, call.scale * LOG2_E.value, tiling.groups, tiling.stages, tiling.query_stages,
+        num_warps=4, maxnreg=512 // (tiling.per_processor * (tiling.groups + 1)) // 8 * 8,
     )  # fmt: skip

@@ -1,23 +1,27 @@
 """What the Hopper kernels share: the order of work, rings of buffers, and instructions that Gluon lacks."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.core import ir
 
-from halfstep.ops.attention.descriptors import geometry
-from halfstep.ops.attention.kernel_plan import rank_and_head, read_tile
-
-LOG2_E = 1.4426950408889634
+from halfstep.ops.attention.kernel_descriptors import geometry
+from halfstep.ops.attention.kernel_plan import Tile
 
 
 class Work(NamedTuple):
+    """Programs stay on their processors. Each producer draws the next tile, and posts it for its consumers."""
+
     Plan: Any
+    Drawn: Any  # a counter, from 0
+    posts: Any
+    post_ring: Any
     tiles: Any
     heads: Any  # of the tiles' own side
     section: Any
@@ -31,22 +35,6 @@ class Ring(NamedTuple):
 
     full: Any
     empty: Any
-
-
-@gluon.jit
-def rounds(work):
-    return gl.cdiv(work.tiles * work.heads, gl.num_programs(0))
-
-
-@gluon.jit
-def take(work, turn):
-    """This program's tile and head, and whether there is one. Odd rounds run backwards, which evens the loads."""
-    item = turn * gl.num_programs(0) + gl.where(
-        turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0)
-    )
-    rank, head = rank_and_head(gl.minimum(item, work.tiles * work.heads - 1), work.tiles, work.section)
-    tile = read_tile(work.Plan, rank)
-    return tile, head, (item < work.tiles * work.heads) & (tile.first < tile.length)
 
 
 @gluon.jit
@@ -84,7 +72,46 @@ def claim(ring, use, BYTES: gl.constexpr):
 
 @gluon.jit
 def arrive(bars, use):
+    gl.thread_barrier()  # one thread arrives for all
     mbarrier.arrive(bars.index(stage_of(bars, use)))
+
+
+@gluon.jit
+def new_work(Plan, Drawn, tiles, heads, section, group, before, after, READERS: gl.constexpr):
+    posts = gl.allocate_shared_memory(gl.int32, [2, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Work(Plan, Drawn, posts, ring(2, READERS), tiles, heads, section, group, before, after)
+
+
+@gluon.jit
+def draw(work):
+    return gl.num_programs(0) + gl.atomic_add(work.Drawn, 1, sem="relaxed")
+
+
+@gluon.jit
+def post(work, turn, rank, head):
+    """A head of -1 ends the work."""
+    field = gl.arange(0, 16, gl.BlockedLayout([1], [32], [1], [0]))
+    values = gl.load(work.Plan + rank * 16 + field, field < 13, head)
+    wait_for(work.post_ring.empty, turn, 1)
+    work.posts.index(turn & 1).store(values)
+    arrive(work.post_ring.full, turn)
+
+
+@gluon.jit
+def _field(values, INDEX: gl.constexpr):
+    return gl.sum(gl.where(gl.arange(0, 16, values.type.layout) == INDEX, values, 0), 0)
+
+
+@gluon.jit
+def posted(work, turn):
+    """The tile and the head. They can be read again until the consumer arrives at `post_ring.empty`."""
+    wait_for(work.post_ring.full, turn)
+    values = work.posts.index(turn & 1).load(gl.BlockedLayout([16], [32], [4], [0]))
+    return Tile(
+        _field(values, 0), _field(values, 1), _field(values, 2), _field(values, 3), _field(values, 4),
+        _field(values, 5), _field(values, 6), _field(values, 7), _field(values, 8), _field(values, 9),
+        _field(values, 10), _field(values, 11), _field(values, 12),
+    ), _field(values, 13)  # fmt: skip
 
 
 @gluon.jit
@@ -97,6 +124,21 @@ def buffers(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMN
 def fetch(Desc, at, row, head, column, full, buffer):
     boxed = buffer._reinterpret(Desc.dtype, Desc.block_shape, Desc.layout)
     tma.async_copy_global_to_shared(Desc, [at[0], at[1], at[2] + row, head, column], full, boxed)
+
+
+@gluon.jit
+def send(Desc, at, row, head, column, values, buffer, ADD: gl.constexpr):
+    """Stores or adds `values` by way of `buffer`, whose last contents may still be on their way."""
+    tma.store_wait(0)
+    gl.thread_barrier()
+    buffer.store(values.to(Desc.dtype))
+    fence_async_shared()
+    gl.thread_barrier()
+    boxed = buffer._reinterpret(Desc.dtype, Desc.block_shape, Desc.layout)
+    if ADD:
+        _tma_add(Desc, [at[0], at[1], at[2] + row, head, column], boxed)
+    else:
+        tma.async_copy_shared_to_global(Desc, [at[0], at[1], at[2] + row, head, column], boxed)
 
 
 @gluon.constexpr_function
@@ -115,7 +157,7 @@ def as_operand(values, dtype: gl.constexpr, COLUMNS: gl.constexpr):
     operand: gl.constexpr = gl.DotOperandLayout(
         0, mma_layout(COLUMNS, dtype.primitive_bitwidth), 32 // dtype.primitive_bitwidth
     )
-    return gl.convert_layout(values.to(dtype), operand, assert_trivial=True)
+    return gl.convert_layout(values, operand, assert_trivial=True).to(dtype)
 
 
 @gluon.jit
@@ -149,16 +191,20 @@ def named_barrier(ACTION: gl.constexpr, INDEX: gl.constexpr):
 
 
 @builtin
-def tma_add(desc: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+def _tma_add(desc: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
     """Adds a tile in shared memory to global memory."""
     handles = _semantic._convert_to_ir_values(coordinates, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, handles, source.handle)
 
 
-def boxed(base: Any, shape: list[int], strides: list[int], box: list[int], element_bytes: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(box[-1] * element_bytes, 128), 8 * element_bytes, rank=len(box))
-    return TensorDescriptor(base, shape, strides, box, layout)
+@cache
+def shared_layout(swizzle_bytes: int, bits: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_bytes, bits, rank=rank)
+
+
+def boxed(base: Tensor, shape: list[int], strides: list[int], box: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(base, shape, strides, box, shared_layout(128, 8 * base.element_size(), len(box)))
 
 
 def rows_of(x_BSHD: Tensor, packed: bool, rows: int, columns: int) -> TensorDescriptor:
-    return boxed(*geometry(x_BSHD, packed), [1, 1, rows, 1, columns], x_BSHD.element_size())
+    return boxed(*geometry(x_BSHD, packed), [1, 1, rows, 1, columns])

@@ -8,16 +8,11 @@ made them, and the products with gradients in BF16.
 import triton
 import triton.language as tl
 
+from halfstep.ops.attention.kernel_math import LOG2_E, as_base
 from halfstep.ops.attention.kernel_plan import rank_and_head, read_tile
 from halfstep.ops.attention.portable import kernel_parts as parts
 from halfstep.ops.attention.portable.kernel_forward import SIZES
-from halfstep.ops.attention.portable.kernel_parts import LOG2_E, Place, load_rows, product
-
-
-@triton.jit
-def _base(lse):
-    """An LSE of infinity gives no weight to a row that sees no key."""
-    return tl.where(lse == -float("inf"), float("inf"), lse * LOG2_E)
+from halfstep.ops.attention.portable.kernel_parts import Place, load_rows, product
 
 
 @triton.jit
@@ -29,14 +24,14 @@ def _as(tile, like):
 
 @triton.jit
 def _query_block(
-    q, grad, base, K, V, features, place, tile, kv_head, gain, block,
+    q, grad, base, K, V, KDesc, VDesc, features, place, tile, kv_head, gain, block,
     KEYS: tl.constexpr, MASKED: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
     """P and dP of one block of keys; the slope of the soft cap; and those keys."""
     QUERIES: tl.constexpr = q.shape[0]
     first = block * KEYS
-    k = load_rows(K, tile.batch, tile.other_start, tile.other_length, first, kv_head, KEYS)
-    v = load_rows(V, tile.batch, tile.other_start, tile.other_length, first, kv_head, KEYS)
+    k = load_rows(K, tile.batch, tile.other_start, tile.other_length, first, kv_head, KEYS, KDesc)
+    v = load_rows(V, tile.batch, tile.other_start, tile.other_length, first, kv_head, KEYS, VDesc)
     query, key = tile.first + tl.arange(0, QUERIES)[:, None], first + tl.arange(0, KEYS)[None, :]
     values, factor, slope = parts.logits(product(q, k.T), features, place, query, key, MASKED, PLAIN)
     dots = product(grad, _as(v, grad).T) * gain
@@ -47,7 +42,8 @@ def _query_block(
 
 @triton.jit(do_not_specialize=[*SIZES, "grad_bias0", "grad_bias1", "grad_bias2", "grad_bias3"])
 def attention_backward_queries(
-    Q, K, V, Out, Grad, Lse, GradLse, Means, GradQ, GradBias, grad_bias0, grad_bias1, grad_bias2, grad_bias3,
+    Q, K, V, KDesc, VDesc, Out, Grad,
+    Lse, GradLse, Means, GradQ, GradBias, grad_bias0, grad_bias1, grad_bias2, grad_bias3,
     features, Plan, tiles, heads, section, group, left, right, rows,
     bias0, bias1, bias2, bias3, bias_queries, bias_keys, OWN: tl.constexpr, BLOCK: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
@@ -67,7 +63,7 @@ def attention_backward_queries(
     at, inside = (tile.batch * heads + head).to(tl.int64) * rows + tile.start + row, row < tile.length
     q = load_rows(Q, tile.batch, tile.start, tile.length, tile.first, head, OWN)
     grad = load_rows(Grad, tile.batch, tile.start, tile.length, tile.first, head, OWN)
-    base = _base(tl.load(Lse + at, inside, -float("inf")))
+    base = as_base(tl.load(Lse + at, inside, -float("inf")))
     if features.Seed is None:
         out = load_rows(Out, tile.batch, tile.start, tile.length, tile.first, head, OWN)
         mean = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1)
@@ -75,7 +71,9 @@ def attention_backward_queries(
         # After dropout's rescaling even a lone key's output is rounded, and dP - mean would not cancel as it must.
         mean = tl.zeros((OWN,), tl.float32)
         for block in range(tile.low, tile.high):
-            pairs = _query_block(q, grad, base, K, V, features, place, tile, kv_head, gain, block, BLOCK, True, PLAIN)
+            pairs = _query_block(
+                q, grad, base, K, V, KDesc, VDesc, features, place, tile, kv_head, gain, block, BLOCK, True, PLAIN
+            )
             mean += tl.sum(pairs[0] * pairs[1], 1)
     if GradLse is not None:
         mean -= tl.load(GradLse + at, inside, 0.0)
@@ -84,10 +82,10 @@ def attention_backward_queries(
 
     grad_q = tl.zeros((OWN, Q.padded), tl.float32)
     for masked in tl.static_range(2):
-        for step in range(parts.edge_count(tile) if masked else tile.clear_high - tile.clear_low):
-            index = parts.edge_block(tile, step) if masked else tile.clear_low + step
+        for step in range(parts.block_count(tile, masked)):
+            index = parts.block_at(tile, step, masked)
             weights, dots, slope, k = _query_block(
-                q, grad, base, K, V, features, place, tile, kv_head, gain, index, BLOCK, masked, PLAIN
+                q, grad, base, K, V, KDesc, VDesc, features, place, tile, kv_head, gain, index, BLOCK, masked, PLAIN
             )
             grad_logits = weights * (dots - mean[:, None])
             if GradBias is not None:
@@ -101,14 +99,14 @@ def attention_backward_queries(
 
 @triton.jit
 def _key_step(
-    grad_k, grad_v, k, v, Q, Grad, Lse, Means, features, place, tile, rows, gain, block,
+    grad_k, grad_v, k, v, Q, Grad, QDesc, GradDesc, Lse, Means, features, place, tile, rows, gain, block,
     QUERIES: tl.constexpr, MASKED: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
     """Everything is transposed, keys by queries, so that it feeds the next product from registers."""
     KEYS: tl.constexpr = k.shape[0]
     first = block * QUERIES
-    q = load_rows(Q, tile.batch, tile.other_start, tile.other_length, first, place.head, QUERIES)
-    grad = load_rows(Grad, tile.batch, tile.other_start, tile.other_length, first, place.head, QUERIES)
+    q = load_rows(Q, tile.batch, tile.other_start, tile.other_length, first, place.head, QUERIES, QDesc)
+    grad = load_rows(Grad, tile.batch, tile.other_start, tile.other_length, first, place.head, QUERIES, GradDesc)
     row = first + tl.arange(0, QUERIES)
     at = (tile.batch * place.heads + place.head).to(tl.int64) * rows + tile.other_start
     if MASKED:
@@ -120,7 +118,7 @@ def _key_step(
         lse, mean = tl.load(Lse + at + row), tl.load(Means + at + row)
     key = tile.first + tl.arange(0, KEYS)[:, None]
     values, factor, slope = parts.logits(product(k, q.T), features, place, row[None, :], key, MASKED, PLAIN)
-    base = lse * LOG2_E if PLAIN and not MASKED else _base(lse)
+    base = lse * LOG2_E if PLAIN and not MASKED else as_base(lse)
     weights = tl.exp2(values * factor - base[None, :])
     dots, used = product(_as(v, grad), grad.T) * gain, weights
     if features.Seed is not None:
@@ -132,7 +130,8 @@ def _key_step(
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_backward_keys(
-    Q, K, V, Grad, Lse, Means, GradK, GradV, features, Plan, tiles, heads, section, group, left, right, rows,
+    Q, K, V, Grad, QDesc, GradDesc, Lse, Means, GradK, GradV,
+    features, Plan, tiles, heads, section, group, left, right, rows,
     bias0, bias1, bias2, bias3, bias_queries, bias_keys, OWN: tl.constexpr, BLOCK: tl.constexpr, PLAIN: tl.constexpr,
 ):  # fmt: skip
     rank, kv_head = rank_and_head(tl.program_id(0), tiles, section)
@@ -148,11 +147,11 @@ def attention_backward_keys(
     grad_k, grad_v = tl.zeros((OWN, K.padded), tl.float32), tl.zeros((OWN, V.padded), tl.float32)
     # One loop over blocks and the heads that share these keys, so that its pipeline fills once.
     for masked in tl.static_range(2):
-        for step in range((parts.edge_count(tile) if masked else tile.clear_high - tile.clear_low) * group):
-            block = parts.edge_block(tile, step // group) if masked else tile.clear_high - 1 - step // group
+        for step in range(parts.block_count(tile, masked) * group):
+            block = parts.block_at(tile, step // group, masked)
             head = kv_head * group + step % group
             grad_k, grad_v = _key_step(
-                grad_k, grad_v, k, v, Q, Grad, Lse, Means, features,
+                grad_k, grad_v, k, v, Q, Grad, QDesc, GradDesc, Lse, Means, features,
                 Place(tile.sequence, head, heads, tile.other_length, tile.length, left, right, bias_strides, scale),
                 tile, rows, v_descale * boost, block, BLOCK, masked, PLAIN,
             )  # fmt: skip

@@ -1,23 +1,20 @@
 """Launches the portable kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from halfstep import hardware
 from halfstep.ops import tuning
 from halfstep.ops.attention.call import Call
-from halfstep.ops.attention.descriptors import describable
+from halfstep.ops.attention.kernel_descriptors import describable
 from halfstep.ops.attention.kernel_plan import plan, section, sides
 from halfstep.ops.attention.portable import tiles
 from halfstep.ops.attention.portable.kernel_backward import attention_backward_keys, attention_backward_queries
 from halfstep.ops.attention.portable.kernel_forward import attention_forward
-from halfstep.ops.attention.portable.kernel_parts import Features, Rows, rows_of
+from halfstep.ops.attention.portable.kernel_parts import Features, Rows, descriptor_of, rows_of
 from halfstep.ops.attention.portable.tiles import Tiling
-
-USE_TMA = True
 
 
 class _Launcher:
@@ -27,7 +24,7 @@ class _Launcher:
         self.group = q.shape[2] // k.shape[2]
         # The running maximum is taken before scaling, which a negative factor would turn into a minimum.
         self.plain = not call.softcap and call.slopes is None and call.bias is None and call.scale > 0
-        self.tma = USE_TMA and chip.nvidia_generation == 9 and q.element_size() == 2
+        self.tma = chip.nvidia_generation == 9 and q.element_size() == 2
         self.tma = self.tma and all(describable(x) for x in (q, k, *inputs))
         width, span = max(q.shape[3], inputs[0].shape[3]), self.queries.reach + self.keys.reach
         self.defaults = tiles.defaults(chip, q.element_size(), width, span, self.plain and not call.dropout)
@@ -35,11 +32,9 @@ class _Launcher:
         features = [name for name, value in call._asdict().items() if isinstance(value, Tensor)] + [bool(call.softcap)]
         self.key = (q.dtype, q.shape[3], width, self.group, self.tma, features, [n.bit_length() for n in lengths])
 
-    def reads(self, x: Tensor, rows: int) -> Rows:
-        return rows_of(x, self.packed, rows, self.tma)
-
-    def writes(self, x: Tensor) -> Rows:
-        return rows_of(x, self.packed, 0, False)
+    def descriptors(self, tiling: Tiling, *walked: Rows) -> list[Any]:
+        """For the tensors that a kernel's loop reads."""
+        return [descriptor_of(rows, self.packed, tiling.block) if self.tma else None for rows in walked]
 
     def common(self, tiling: Tiling, by_key: bool = False) -> tuple[tuple[int], dict[str, Any]]:
         """The grid, and the arguments that all three kernels take."""
@@ -47,9 +42,11 @@ class _Launcher:
         own, other = (self.keys, self.queries) if by_key else (self.queries, self.keys)
         table, own_heads = plan(own, other, tiling.own, tiling.block), own.tensor.shape[2]
         bias = [0] * 6 if call.bias is None else [*_broadcast_strides(call.bias), call.longest_q, call.longest_k]
+        features = Features(
+            call.scale, call.softcap or None, call.slopes, call.bias, call.seed, call.dropout, call.descales
+        )
         return (len(table) * own_heads,), {
-            "features": Features(call.scale, call.softcap or None, call.slopes, call.bias, call.seed, call.dropout, call.descales),
-            "Plan": table, "tiles": len(table), "heads": heads, "group": self.group, "rows": rows,
+            "features": features, "Plan": table, "tiles": len(table), "heads": heads, "group": self.group, "rows": rows,
             "section": section(own_heads, 4 if by_key else 2 * self.group),
             "left": self.queries.reach, "right": self.keys.reach,
             **dict(zip(("bias0", "bias1", "bias2", "bias3", "bias_queries", "bias_keys"), bias, strict=True)),
@@ -70,32 +67,33 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tenso
 
     def launch(tiling: Tiling) -> None:
         grid, common = launcher.common(tiling)
-        inputs = launcher.reads(q, tiling.own), launcher.reads(k, tiling.block), launcher.reads(v, tiling.block)
-        attention_forward[grid](*inputs, launcher.writes(out), lse, peaks, call.sinks, **common)
+        inputs = [rows_of(x) for x in (q, k, v)]
+        descriptors = launcher.descriptors(tiling, *inputs[1:])
+        attention_forward[grid](*inputs, *descriptors, rows_of(out), lse, peaks, call.sinks, **common)
 
     launcher.run(0, launch)
 
 
 def backward(
     grad: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call,
-    grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, means: Tensor, grad_bias: Tensor | None,
+    results: Sequence[Tensor], grad_bias: Tensor | None,
 ) -> None:  # fmt: skip
-    launcher = _Launcher(call, q, k, v, out, grad)
-    reads, writes = launcher.reads, launcher.writes
+    grad_q, grad_k, grad_v, means = results
+    launcher, inputs, upstream = _Launcher(call, q, k, v, grad), [rows_of(x) for x in (q, k, v)], rows_of(grad)
 
     def queries(tiling: Tiling) -> None:
-        (grid, common), (own, block, _, _) = launcher.common(tiling), tiling
+        grid, common = launcher.common(tiling)
         strides = [0] * 4 if grad_bias is None else _broadcast_strides(grad_bias.zero_())
         attention_backward_queries[grid](
-            reads(q, own), reads(k, block), reads(v, block), reads(out, own), reads(grad, own), lse, grad_lse, means,
-            writes(grad_q), grad_bias, *strides, **common,
+            *inputs, *launcher.descriptors(tiling, *inputs[1:]), rows_of(out), upstream, lse, grad_lse, means,
+            rows_of(grad_q), grad_bias, *strides, **common,
         )  # fmt: skip
 
     def keys(tiling: Tiling) -> None:
-        (grid, common), (own, block, _, _) = launcher.common(tiling, by_key=True), tiling
+        grid, common = launcher.common(tiling, by_key=True)
         attention_backward_keys[grid](
-            reads(q, block), reads(k, own), reads(v, own), reads(grad, block), lse, means,
-            writes(grad_k), writes(grad_v), **common,
+            *inputs, upstream, *launcher.descriptors(tiling, inputs[0], upstream), lse, means,
+            rows_of(grad_k), rows_of(grad_v), **common,
         )  # fmt: skip
 
     launcher.run(1, queries)

@@ -1,6 +1,6 @@
 """What the portable kernels share: moving a sequence's rows, and turning dot products into logits.
 
-Logits are kept in base 2, in which the GPU exponentiates. A feature that is off is None, and costs nothing.
+A feature that is off is None, and costs nothing.
 """
 
 from typing import Any, NamedTuple
@@ -11,18 +11,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from halfstep.ops.attention.call import HIDDEN_BELOW
-from halfstep.ops.attention.descriptors import geometry, origin
+from halfstep.ops.attention.kernel_descriptors import geometry, origin
+from halfstep.ops.attention.kernel_math import LOG2_E
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(HIDDEN_BELOW)
-LN_2 = tl.constexpr(0.6931471805599453)
 
 
 class Rows(NamedTuple):
-    """A `[B, S, H, D]` tensor, behind a TMA descriptor or a pointer."""
+    """A `[B, S, H, D]` tensor."""
 
     At: Any
-    strides: Any  # None with a descriptor
+    strides: Any
     width: Any
     padded: Any  # the width of a tile
 
@@ -51,14 +50,16 @@ class Place(NamedTuple):
     scale: Any  # with the descales of Q and K
 
 
-def rows_of(x_BSHD: Tensor, packed: bool, tile_rows: int, tma: bool) -> Rows:
+def rows_of(x_BSHD: Tensor) -> Rows:
     width = x_BSHD.shape[3]
     padded = max(triton.next_power_of_2(width), 32 // x_BSHD.element_size(), 16)
-    sizes = tl.constexpr(width), tl.constexpr(padded)
-    if tma:
-        return Rows(TensorDescriptor(*geometry(x_BSHD, packed), [1, 1, tile_rows, 1, padded]), None, *sizes)
     # A packed tensor's batch stride is never used, and would change with its length.
-    return Rows(x_BSHD, (x_BSHD.stride(0) if len(x_BSHD) > 1 else 0, *x_BSHD.stride()[1:]), *sizes)
+    strides = (x_BSHD.stride(0) if len(x_BSHD) > 1 else 0, *x_BSHD.stride()[1:])
+    return Rows(x_BSHD, strides, tl.constexpr(width), tl.constexpr(padded))
+
+
+def descriptor_of(rows: Rows, packed: bool, block: int) -> TensorDescriptor:
+    return TensorDescriptor(*geometry(rows.At, packed), [1, 1, block, 1, rows.padded.value])
 
 
 @triton.jit
@@ -73,14 +74,14 @@ def _pointers(X, batch, start, length, first, head, ROWS: tl.constexpr):
 
 
 @triton.jit
-def load_rows(X, batch, start, length, first, head, ROWS: tl.constexpr):
+def load_rows(X, batch, start, length, first, head, ROWS: tl.constexpr, Desc=None):
     """Rows from `first` of a sequence, with zeros past its end."""
-    if X.strides is not None:
+    if Desc is None:
         At, inside = _pointers(X, batch, start, length, first, head, ROWS)
         return tl.load(At, inside, 0.0)
     else:
-        at = origin(X.At, batch, start, length)
-        return X.At.load([at[0], at[1], at[2] + first, head, 0]).reshape(ROWS, X.padded)
+        at = origin(Desc, batch, start, length)
+        return Desc.load([at[0], at[1], at[2] + first, head, 0]).reshape(ROWS, X.padded)
 
 
 @triton.jit
@@ -96,16 +97,18 @@ def product(left, right, total=None):
 
 
 @triton.jit
-def edge_block(tile, index):
-    """The blocks that need a mask lie on both sides of those that do not."""
-    return tl.where(
-        tile.low + index < tile.clear_low, tile.low + index, tile.low + index + tile.clear_high - tile.clear_low
-    )
+def block_count(tile, MASKED: tl.constexpr):
+    clear = tile.clear_high - tile.clear_low
+    return tile.high - tile.low - clear if MASKED else clear
 
 
 @triton.jit
-def edge_count(tile):
-    return tile.high - tile.low - (tile.clear_high - tile.clear_low)
+def block_at(tile, step, MASKED: tl.constexpr):
+    """The blocks that need a mask lie on both sides of those that do not."""
+    if MASKED:
+        return tile.low + step + tl.where(tile.low + step < tile.clear_low, 0, tile.clear_high - tile.clear_low)
+    else:
+        return tile.clear_high - 1 - step
 
 
 @triton.jit

@@ -14,12 +14,12 @@ class Tiling(NamedTuple):
 
 # By bytes in the wider row, then: forward, dQ, dK and dV.
 HOPPER = {
-    128: (Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    256: (Tiling(128, 64, 4, 2), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    128: (Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    256: (Tiling(128, 64, 4, 2), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     512: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 2)),
 }
 # Under a narrow window, a large tile would mostly hold hidden pairs.
-HOPPER_NARROW = (Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 3))
+HOPPER_NARROW = (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3))
 # These fit the 64 KiB of shared memory that every supported chip has.
 _MODEST = {
     128: (Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
@@ -44,6 +44,6 @@ def defaults(chip: Chip, element_bytes: int, width: int, span: int, plain: bool)
         return _FP32
     row_bytes = next(size for size in _MODEST if 2 * width <= size)
     if chip.nvidia_generation == 9 and plain and element_bytes == 2:
-        return HOPPER_NARROW if span <= 512 and row_bytes <= 256 else HOPPER[row_bytes]
+        return HOPPER_NARROW if span <= 512 and row_bytes == 128 else HOPPER[row_bytes]
     # FP8 products are at least 32 deep.
     return tuple(tiling._replace(block=max(tiling.block, 32 // element_bytes)) for tiling in _MODEST[row_bytes])
