@@ -13,7 +13,7 @@ import halfstep
 
 # Warm-up outlasts the short runs, so that all runs have the same rates on the steps that are compared.
 SETTINGS = "model.source=small data.seq_len=2048 train.global_batch=32 train.micro_batch=16 optim.lr=1e-3"
-SETTINGS += " optim.warmup_steps=40 train.steps=400 train.eval_every=50 checkpoint.every=0"
+SETTINGS += " optim.warmup_steps=40 train.steps=320 train.eval_every=40 checkpoint.every=0"
 
 
 def run(*overrides: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:

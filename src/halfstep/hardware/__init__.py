@@ -70,6 +70,15 @@ def fp8_type(device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fnuz if chip(device).arch == "gfx942" else torch.float8_e4m3fn
 
 
+def narrowest_dot(device: torch.device, element_bytes: int) -> int:
+    """The fewest elements that a row of a `tl.dot` operand may have.
+
+    On Hopper, ptxas 12.8 mixes up the shared-memory descriptors of products whose operands are swizzled
+    differently, and the kernel then reads out of bounds. Rows of 128 bytes or more are all swizzled alike.
+    """
+    return max((128 if chip(device).nvidia_generation == 9 and element_bytes < 4 else 32) // element_bytes, 16)
+
+
 def pick_device(request: str) -> torch.device:
     count = torch.cuda.device_count() if request != "cpu" and torch.cuda.is_available() else 0
     if request == "cpu" or (request == "auto" and not count):

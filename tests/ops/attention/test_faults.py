@@ -77,6 +77,12 @@ def test_head_sizes_cut_from_a_buffer_of_nan(width):
     check(Case([(128, 128)], heads=(1, 1), widths=(width, width), window=(-1, 0), strided=True), "triton")
 
 
+@pytest.mark.parametrize("widths", [(59, 24), (24, 59), (131, 9)])
+def test_unaligned_heads_of_unlike_sizes(widths):
+    """On Hopper, tiles as narrow as these heads were miscompiled."""
+    check(Case([(150, 140)], heads=(1, 1), widths=widths, window=(-1, 0), options={"softcap": 1.5}), "triton")
+
+
 @every_backend
 def test_a_strided_last_axis_and_broadcast_heads(backend):
     q, k = bf16(1, 64, 2, 40), bf16(1, 40, 1, 64)

@@ -183,7 +183,9 @@ def decode_attend(q: Tensor, *fields: Any) -> None:
     arguments, chip = cache_arguments(cache, rotary, queries, new), hardware.chip(q.device)
     group = heads // arguments["kv_heads"]
     widest = max(arguments["BLOCK_D"], arguments["BLOCK_DV"]) * q.element_size()
-    rows = 16 if queries * group <= 16 or q.dtype == torch.float32 else 64 if widest <= 256 else 32
+    # Fewer than 64 rows use the older instructions, which take narrow tiles.
+    large = widest <= 256 and min(arguments["BLOCK_D"], arguments["BLOCK_DV"]) >= hardware.narrowest_dot(q.device, 2)
+    rows = 16 if queries * group <= 16 or q.dtype == torch.float32 else 64 if large else 32
     keys = min(max(TILE_BYTES // (2 * widest), 16), 128)
     programs = batch * arguments["kv_heads"] * -(-queries * group // rows)
 

@@ -55,7 +55,14 @@ class _Launcher:
         }  # fmt: skip
 
     def run(self, kernel: int, launch: Callable[[Tiling], None]) -> None:
-        launch(tuning.best(("attention", kernel, *self.key), self.defaults[kernel], tiles.CANDIDATES, launch, self.q))
+        default, *candidates = (self._deep_enough(kernel, each) for each in (self.defaults[kernel], *tiles.CANDIDATES))
+        launch(tuning.best(("attention", kernel, *self.key), default, candidates, launch, self.q))
+
+    def _deep_enough(self, kernel: int, tiling: Tiling) -> Tiling:
+        """In FP8, the forward pass multiplies by V transposed, whose rows are a block long."""
+        if kernel or self.q.element_size() > 1:
+            return tiling
+        return tiling._replace(block=max(tiling.block, hardware.narrowest_dot(self.q.device, 1)))
 
 
 def _broadcast_strides(x: Tensor) -> list[int]:
@@ -67,9 +74,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tenso
 
     def launch(tiling: Tiling) -> None:
         grid, common = launcher.common(tiling)
-        inputs = [rows_of(x) for x in (q, k, v)]
+        inputs = [rows_of(x, q) for x in (q, k, v)]
         descriptors = launcher.descriptors(tiling, *inputs[1:])
-        attention_forward[grid](*inputs, *descriptors, rows_of(out), lse, peaks, call.sinks, **common)
+        attention_forward[grid](*inputs, *descriptors, rows_of(out, q), lse, peaks, call.sinks, **common)
 
     launcher.run(0, launch)
 
@@ -79,21 +86,21 @@ def backward(
     results: Sequence[Tensor], grad_bias: Tensor | None,
 ) -> None:  # fmt: skip
     grad_q, grad_k, grad_v, means = results
-    launcher, inputs, upstream = _Launcher(call, q, k, v, grad), [rows_of(x) for x in (q, k, v)], rows_of(grad)
+    launcher, inputs, upstream = _Launcher(call, q, k, v, grad), [rows_of(x, q) for x in (q, k, v)], rows_of(grad, q)
 
     def queries(tiling: Tiling) -> None:
         grid, common = launcher.common(tiling)
         strides = [0] * 4 if grad_bias is None else _broadcast_strides(grad_bias.zero_())
         attention_backward_queries[grid](
-            *inputs, *launcher.descriptors(tiling, *inputs[1:]), rows_of(out), upstream, lse, grad_lse, means,
-            rows_of(grad_q), grad_bias, *strides, **common,
+            *inputs, *launcher.descriptors(tiling, *inputs[1:]), rows_of(out, q), upstream, lse, grad_lse, means,
+            rows_of(grad_q, q), grad_bias, *strides, **common,
         )  # fmt: skip
 
     def keys(tiling: Tiling) -> None:
         grid, common = launcher.common(tiling, by_key=True)
         attention_backward_keys[grid](
             *inputs, upstream, *launcher.descriptors(tiling, inputs[0], upstream), lse, means,
-            rows_of(grad_k), rows_of(grad_v), **common,
+            rows_of(grad_k, q), rows_of(grad_v, q), **common,
         )  # fmt: skip
 
     launcher.run(1, queries)

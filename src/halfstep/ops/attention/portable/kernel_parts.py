@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from halfstep import hardware
 from halfstep.ops.attention.call import HIDDEN_BELOW
 from halfstep.ops.attention.kernel_descriptors import geometry, origin
 from halfstep.ops.attention.kernel_math import LOG2_E
@@ -50,9 +51,9 @@ class Place(NamedTuple):
     scale: Any  # with the descales of Q and K
 
 
-def rows_of(x_BSHD: Tensor) -> Rows:
+def rows_of(x_BSHD: Tensor, q: Tensor) -> Rows:
     width = x_BSHD.shape[3]
-    padded = max(triton.next_power_of_2(width), 32 // x_BSHD.element_size(), 16)
+    padded = max(triton.next_power_of_2(width), hardware.narrowest_dot(q.device, q.element_size()))
     # A packed tensor's batch stride is never used, and would change with its length.
     strides = (x_BSHD.stride(0) if len(x_BSHD) > 1 else 0, *x_BSHD.stride()[1:])
     return Rows(x_BSHD, strides, tl.constexpr(width), tl.constexpr(padded))

@@ -45,5 +45,4 @@ def defaults(chip: Chip, element_bytes: int, width: int, span: int, plain: bool)
     row_bytes = next(size for size in _MODEST if 2 * width <= size)
     if chip.nvidia_generation == 9 and plain and element_bytes == 2:
         return HOPPER_NARROW if span <= 512 and row_bytes == 128 else HOPPER[row_bytes]
-    # FP8 products are at least 32 deep.
-    return tuple(tiling._replace(block=max(tiling.block, 32 // element_bytes)) for tiling in _MODEST[row_bytes])
+    return _MODEST[max(row_bytes, 256) if element_bytes == 1 else row_bytes]
