@@ -5,10 +5,10 @@ data:
   train: builtin:python-stdlib
   seq_len: 128
 train:
-  steps: 400
+  steps: 320
   global_batch: 16
-  eval_every: 200
+  eval_every: 160
 optim:
   lr: 3e-3
 checkpoint:
-  every: 200
+  every: 160
