@@ -17,10 +17,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("kernel"):
         pytest.importorskip("triton")
-        if not torch.cuda.is_available():
-            from support.interpreter import repair
-
-            repair()
 
 
 @pytest.hookimpl(tryfirst=True)

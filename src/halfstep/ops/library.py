@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from halfstep import hardware
+
 _LIBRARY = torch.library.Library("halfstep", "DEF")
 
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
@@ -24,6 +26,8 @@ def kernel_op(module: str, mutates: Sequence[str] = ()) -> Callable[[Allocate], 
 
         @cache
         def launcher() -> Callable[..., None]:
+            if hardware.INTERPRETING:
+                importlib.import_module("halfstep.ops.interpreter").repair()
             return getattr(importlib.import_module(module), name)
 
         def run(*args: Any) -> Any:

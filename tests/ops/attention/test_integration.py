@@ -95,6 +95,9 @@ def test_each_replay_of_a_graph_drops_other_weights():
 @pytest.mark.parametrize(("left", "right"), [(-1, 0), (70, 0), (10, 100), (-1, -1)])
 def test_hidden_blocks_are_skipped_and_only_edge_blocks_masked(left, right):
     from halfstep.ops.attention.kernel_plan import Tile, plan, sides
+    from halfstep.ops.interpreter import repair
+
+    repair()  # which an op would do
 
     lengths = [(300, 300), (0, 7), (100, 333), (200, 40)]
     cu_q, cu_k = (torch.tensor([0, *side], device=DEVICE).cumsum(0).int() for side in zip(*lengths, strict=True))
