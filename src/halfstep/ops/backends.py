@@ -16,6 +16,8 @@ passed_over: defaultdict[str, set[str]] = defaultdict(set)
 
 def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | None]) -> str:
     """`refusals` lists the fast backends, best first, each with its reason not to take this call, or None."""
+    if not like.is_floating_point():
+        raise ValueError(f"{op} takes floating-point tensors, not {like.dtype}")
     if requested == "auto":
         chosen = "reference"
         for name, refusal in refusals.items():

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
+from halfstep.ops.modes import first_order
 
 
 class GemmWeight(NamedTuple):
@@ -60,7 +60,7 @@ class _Linear(torch.autograd.Function):
         return x @ value.T if bias is None else torch.addmm(bias.to(x.dtype), x, value.T)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, value = ctx.saved_tensors
         needs_x, needs_weight, _, _, needs_bias = ctx.needs_input_grad
@@ -84,7 +84,7 @@ class _Embed(torch.autograd.Function):
         return master.index_select(0, tokens).to(dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         ctx.master.grad.index_add_(0, ctx.saved_tensors[0], grad.to(ctx.master.dtype))
         return None, None, None

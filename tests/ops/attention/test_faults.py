@@ -135,7 +135,7 @@ def test_extreme_caps_and_scales(backend, options):
 
 
 @portable
-@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min, -1e9])
 def test_a_bias_as_a_mask(backend, hidden):
     q, k = bf16(1, 40, 2, 16), bf16(1, 20, 2, 16)
     bias = torch.full((40, 20), hidden, device=DEVICE).triu(-19)

@@ -8,9 +8,10 @@ from torch import Tensor
 from halfstep.ops import backends
 from halfstep.ops.attention import builtin, fused
 from halfstep.ops.attention import fp8 as quantization
-from halfstep.ops.attention.call import FP8_TYPES, Call, check_bounds, check_numbers, check_tensors, fitted
+from halfstep.ops.attention.call import FP8_TYPES, Call, check_bounds, check_numbers, check_tensors, fitted, read_window
 from halfstep.ops.attention.dropout import draw_seed
 from halfstep.ops.attention.reference import reference
+from halfstep.ops.modes import autocast_input, without_autocast
 
 
 def attention(
@@ -43,11 +44,12 @@ def attention(
     asked for. The last query lines up with the last key. A query that sees no key gives 0. docs/attention.md
     defines every argument.
     """
-    packed, inputs = cu_seqlens is not None, (q, k, v)
+    q, k, v = inputs = autocast_input(q), autocast_input(k), autocast_input(v)
+    packed = cu_seqlens is not None
     for x in inputs:
         quantization.check_gradient(x)
     check_tensors(q, k, v, packed)
-    cu_q, cu_k, (left, right) = None, None, (int(window[0]), 0 if causal else int(window[1]))
+    cu_q, cu_k, (left, right) = None, None, read_window(window, causal)
     if cu_seqlens is not None:
         cu_q, cu_k = check_bounds(q, k, cu_seqlens, cu_seqlens_k)
         q, k, v, sequences = q[None], k[None], v[None], cu_q.shape[0] - 1
@@ -58,7 +60,7 @@ def attention(
     (_, longest_q, heads, head_dim), (_, longest_k, kv_heads, _) = q.shape, k.shape
     # A bound that hides nothing is dropped, so that more backends can take the call.
     left, right = left if 0 <= left < longest_k - 1 else -1, right if 0 <= right < longest_q - 1 else -1
-    scale = head_dim**-0.5 if scale is None else float(scale)
+    scale = head_dim**-0.5 if scale is None else scale
     check_numbers(scale, softcap, dropout)
 
     if bias is not None:
@@ -79,11 +81,12 @@ def attention(
     elif fp8:
         raw, factors = quantization.quantize(raw, sequences, backend)
     seed = draw_seed(q.device) if dropout else None
-    numbers = longest_q, longest_k, left, right, scale, float(softcap), float(dropout)
-    call = Call(cu_q, cu_k, alibi_slopes, bias, sinks, seed, factors, *numbers)
+    numbers = longest_q, longest_k, left, right, float(scale), float(softcap), float(dropout)
+    call = Call(cu_q, cu_k, alibi_slopes, bias, sinks, seed, factors, *numbers, not torch.compiler.is_compiling())
 
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-    out, lse, peaks = _run(inputs, raw, call, deterministic, return_lse, return_max_logits, backend)
+    with without_autocast(q):
+        out, lse, peaks = _run(inputs, raw, call, deterministic, return_lse, return_max_logits, backend)
     results = [out[0] if packed else out]
     if return_lse:
         results.append(lse[0] if packed else lse)

@@ -1,5 +1,7 @@
 """The attention kernels that come with PyTorch: cuDNN's on NVIDIA GPUs, and its own on the CPU."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -37,7 +39,23 @@ def cudnn(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
 def sdpa(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
     if call.cu_q is None:
         return _batched(q, k, v, call)
+    if torch.compiler.is_compiling():
+        return _under_one_mask(q, k, v, call)
     return torch.cat([_batched(*tensors, call) for _, tensors in reference.sequences(q, k, v, call)], dim=1)
+
+
+def _under_one_mask(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:
+    """Packed sequences with no shape that depends on their boundaries, at the price of every pair."""
+
+    def places(x: Tensor, bounds: Any) -> tuple[Tensor, Tensor, Tensor]:
+        row = torch.arange(x.shape[1], dtype=torch.int32, device=x.device)
+        sequence = torch.searchsorted(bounds[1:-1], row, right=True)
+        return sequence, row - bounds[1:][sequence], (row >= bounds[0]) & (row < bounds[-1])
+
+    (q_sequence, q_place, q_used), (k_sequence, k_place, k_used) = places(q, call.cu_q), places(k, call.cu_k)
+    mask = (q_sequence[:, None] == k_sequence) & q_used[:, None] & k_used & call.within(k_place - q_place[:, None])
+    q, k, v = (x.where(used[:, None, None], 0).transpose(1, 2) for x, used in ((q, q_used), (k, k_used), (v, k_used)))
+    return scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=True).transpose(1, 2)
 
 
 def _batched(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Tensor:

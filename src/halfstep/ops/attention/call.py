@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-HIDDEN_BELOW = -1e30  # a logit under this, as from a mask of a type's lowest number, counts as -inf
+# A logit under this, as from a mask of -1e9, counts as -inf: an FP32 LSE so large has no digits left for the softmax.
+HIDDEN_BELOW = -1e8
 
 
 class Call(NamedTuple):
@@ -27,10 +28,13 @@ class Call(NamedTuple):
     scale: float
     softcap: float
     dropout: float
+    keeps_plans: bool = True  # not under torch.compile, whose CUDA graphs own all that is allocated within
 
     def visible(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """Which keys each query of one sequence sees, `[queries, keys]`."""
-        distance = ahead(queries, keys, device)
+        return self.within(ahead(queries, keys, device))
+
+    def within(self, distance: Tensor) -> Tensor:
         return ((distance >= -self.left) | (self.left < 0)) & ((distance <= self.right) | (self.right < 0))
 
 
@@ -65,7 +69,13 @@ def check_bounds(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> tup
         raise ValueError(f"q has {q.shape[0]} tokens and k has {k.shape[0]}, so cu_seqlens_k is needed")
     cu_k = cu_q if cu_k is None else cu_k
     for bounds in (cu_q, cu_k):
-        if bounds.dtype != torch.int32 or bounds.dim() != 1 or bounds.shape != cu_q.shape or bounds.device != q.device:
+        if (
+            not isinstance(bounds, Tensor)
+            or bounds.dtype != torch.int32
+            or bounds.dim() != 1
+            or bounds.shape != cu_q.shape
+            or bounds.device != q.device
+        ):
             raise ValueError("cu_seqlens and cu_seqlens_k must be int32 vectors of one length, on the device of q")
     if cu_q.shape[0] < 2:
         raise ValueError("cu_seqlens needs at least two entries: the start and the end of a sequence")
@@ -76,7 +86,17 @@ def check_bounds(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> tup
     return cu_q.contiguous(), cu_k.contiguous()
 
 
+def read_window(window: tuple[int, int], causal: bool) -> tuple[int, int]:
+    try:
+        left, right = window
+        return int(left), 0 if causal else int(right)
+    except (TypeError, ValueError):
+        raise ValueError(f"window must be two integers, left and right, with -1 for no limit; not {window!r}") from None
+
+
 def check_numbers(scale: float, softcap: float, dropout: float) -> None:
+    if any(isinstance(number, Tensor) and number.requires_grad for number in (scale, softcap)):
+        raise ValueError("scale and softcap get no gradient; to learn a scale, multiply q by it")
     if not (-math.inf < scale < math.inf and 0 <= softcap < math.inf and 0 <= dropout < 1):
         raise ValueError(
             f"scale must be finite, softcap at least 0 and dropout in [0, 1); they are {scale}, {softcap} and {dropout}"

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.attention import fp8
 from halfstep.ops.attention.call import FP8_TYPES, Call
 from halfstep.ops.library import kernel_op
+from halfstep.ops.modes import first_order
 
 _LAUNCH = "halfstep.ops.attention.launch"
 # Gluon's API and its barrier rules move between releases, and a kernel that compiles may still hang.
@@ -54,7 +54,7 @@ def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype, hopper: bool, with_peaks: bool,
     cu_q: Tensor | None, cu_k: Tensor | None, slopes: Tensor | None, bias: Tensor | None, sinks: Tensor | None,
     seed: Tensor | None, descales: Tensor | None, longest_q: int, longest_k: int, left: int, right: int,
-    scale: float, softcap: float, dropout: float,
+    scale: float, softcap: float, dropout: float, keeps_plans: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, and each row's LSE and largest logit."""
     batch, rows, heads, _ = q.shape
@@ -68,7 +68,7 @@ def attention_backward(
     hopper: bool, grad_bias_shape: list[int],
     cu_q: Tensor | None, cu_k: Tensor | None, slopes: Tensor | None, bias: Tensor | None, sinks: Tensor | None,
     seed: Tensor | None, descales: Tensor | None, longest_q: int, longest_k: int, left: int, right: int,
-    scale: float, softcap: float, dropout: float,
+    scale: float, softcap: float, dropout: float, keeps_plans: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of Q, K and V; each row's dot(dO, O) less its dLSE; and the gradient of the bias."""
     grad_q, grad_k, grad_v = (out.new_empty(x.shape) for x in (q, k, v))
@@ -95,7 +95,7 @@ class Fused(torch.autograd.Function):
         return out, lse, peaks
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *tensors = ctx.saved_tensors
         call, bias_shape = Call(*tensors, *ctx.numbers), [0]

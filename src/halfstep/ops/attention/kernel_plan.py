@@ -115,6 +115,7 @@ class Side(NamedTuple):
     tensor: Tensor  # [B, S, H, D], with B = 1 when packed
     cu_seqlens: Tensor | None
     reach: int  # how far before the row that it lines up with a row sees
+    keeps_plans: bool
 
     def tiles(self, rows: int) -> int:
         batch, length = self.tensor.shape[:2]
@@ -125,16 +126,16 @@ class Side(NamedTuple):
 
 def sides(q: Tensor, k: Tensor, call: Call) -> tuple[Side, Side]:
     left, right = (UNBOUNDED if bound < 0 else bound for bound in (call.left, call.right))
-    return Side(q, call.cu_q, left), Side(k, call.cu_k, right)
+    keeps = call.keeps_plans and call.cu_q is None and q.is_cuda
+    return Side(q, call.cu_q, left, keeps), Side(k, call.cu_k, right, keeps)
 
 
 def plan(own: Side, other: Side, rows: int, block: int) -> Tensor:
     """Plans of whole rows depend on shapes alone, and are kept. A CUDA graph makes its own, which cannot be freed."""
-    device = own.tensor.device
-    if own.cu_seqlens is not None or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if not own.keeps_plans or torch.cuda.is_current_stream_capturing():
         return _make_plan(own, other, rows, block)
     shapes = own.tensor.shape[:2], other.tensor.shape[1], own.reach, other.reach, rows, block
-    key = (torch.cuda.current_stream(device), *shapes)
+    key = (torch.cuda.current_stream(own.tensor.device), *shapes)
     if (table := _kept.get(key)) is None:
         if len(_kept) >= 64:
             _kept.clear()

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from halfstep import hardware
 from halfstep.ops import backends
+from halfstep.ops.attention.call import read_window
 from halfstep.ops.decode import checks
 from halfstep.ops.decode.call import Cache, Rotary, Scores
 from halfstep.ops.decode.reference import reference
 from halfstep.ops.library import kernel_op
+from halfstep.ops.modes import without_autocast
 
 
 def decode_attention(
@@ -54,9 +56,9 @@ def decode_attention(
     checks.check_tensors(q, k_cache, v_cache, k, v)
     if k is not None and cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which says where they go")
-    if softcap < 0 or num_splits < 0:
-        raise ValueError(f"softcap and num_splits cannot be negative; they are {softcap} and {num_splits}")
-    left, right = int(window[0]), 0 if causal else int(window[1])
+    if not 0 <= softcap < torch.inf or num_splits < 0:
+        raise ValueError(f"softcap and num_splits cannot be negative or infinite; they are {softcap} and {num_splits}")
+    left, right = read_window(window, causal)
     cache = checks.describe_cache(
         q, k_cache, v_cache, cache_seqlens, block_table, cache_batch_idx, cache_leftpad, k_descale, v_descale
     )
@@ -65,7 +67,7 @@ def decode_attention(
     new = 0 if k is None else k.shape[1]
     checks.check_positions(q, cache, rotary, new)
     chosen = backends.choose("decode_attention", backend, q, {"triton": _refusal(q, k_cache, v_cache)})
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast(q):
         if chosen == "reference":
             out, lse = reference(q, k, v, cache, rotary, scores)
         else:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
 from halfstep.ops.linear import GemmWeight, linear, weight_gradient
+from halfstep.ops.modes import first_order
 
 _KERNEL = "halfstep.ops.glu.kernel"
 _GEMM_KERNEL = "halfstep.ops.glu.kernel_gemm"
@@ -81,7 +81,7 @@ class _SwiGlu(torch.autograd.Function):
         return swiglu_forward(gate_up)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return swiglu_backward(grad, ctx.saved_tensors[0])
 
@@ -104,7 +104,7 @@ class _GatedMlp(torch.autograd.Function):
         return hidden @ down.T
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, up, down, gate_up, hidden = ctx.saved_tensors
         needs_x, needs_up, _, _, needs_down, _, _ = ctx.needs_input_grad

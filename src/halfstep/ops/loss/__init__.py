@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
 from halfstep.ops.linear import GemmWeight, add_product
+from halfstep.ops.modes import autocast_input, first_order, without_autocast
 
 # Each chunk reads and writes the whole FP32 weight gradient, so small chunks are slow. The reference keeps
 # several FP32 copies of its chunk.
@@ -49,20 +49,22 @@ def linear_cross_entropy(
     """
     objective = Objective(ignore_index, label_smoothing, z_loss, softcap)
     _check(hidden, weight, labels, token_weights, objective, reduction)
-    hidden_TD, labels_T = hidden.reshape(-1, hidden.shape[-1]), labels.flatten()
+    hidden_TD, labels_T = autocast_input(hidden).reshape(-1, hidden.shape[-1]), labels.flatten()
     shares_T = (labels_T != ignore_index).to(torch.promote_types(hidden.dtype, torch.float32))
     if reduction == "mean":
         shares_T = shares_T / shares_T.sum().clamp(min=1)
     if token_weights is not None:
-        shares_T = shares_T * token_weights.flatten()
+        shares_T = shares_T * torch.where(labels_T != ignore_index, token_weights.flatten(), 0)
 
-    if not use_triton("linear_cross_entropy", backend, hidden):
-        losses_T = _reference_chunks(hidden_TD, weight.to(hidden.dtype), labels_T, objective)
-    elif reduction == "none" or shares_T.requires_grad or hidden.dtype == torch.float16 or not torch.is_grad_enabled():
-        # An FP16 gradient underflows unless it is made after the caller's loss scale is known.
-        losses_T = _TokenLosses.apply(hidden_TD, weight, labels_T, objective)
-    else:
-        return _SummedLoss.apply(hidden_TD, weight, labels_T, shares_T, objective)
+    # An FP16 gradient underflows unless it is made after the caller's loss scale is known.
+    early = reduction != "none" and not shares_T.requires_grad and hidden_TD.dtype != torch.float16
+    with without_autocast(hidden):
+        if not use_triton("linear_cross_entropy", backend, hidden_TD):
+            losses_T = _reference_chunks(hidden_TD, weight.to(hidden_TD.dtype), labels_T, objective)
+        elif early and torch.is_grad_enabled():
+            return _SummedLoss.apply(hidden_TD, weight, labels_T, shares_T, objective)
+        else:
+            losses_T = _TokenLosses.apply(hidden_TD, weight, labels_T, objective)
     losses_T = losses_T * shares_T
     return losses_T.view(labels.shape) if reduction == "none" else losses_T.sum()
 
@@ -134,8 +136,8 @@ def _check(
         raise ValueError(f"labels must be int32 or int64, not {labels.dtype}")
     if token_weights is not None and token_weights.shape != labels.shape:
         raise ValueError(f"token_weights has shape {tuple(token_weights.shape)}, but labels {tuple(labels.shape)}")
-    if not 0 <= objective.label_smoothing <= 1 or objective.z_loss < 0 or objective.softcap < 0:
-        raise ValueError("label_smoothing must lie in [0, 1], and z_loss and softcap must not be negative")
+    if not 0 <= objective.label_smoothing <= 1 or not all(0 <= x < torch.inf for x in objective[2:]):
+        raise ValueError("label_smoothing must lie in [0, 1], and z_loss and softcap must be finite and not negative")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be mean, sum or none, not {reduction!r}")
 
@@ -189,7 +191,7 @@ class _SummedLoss(torch.autograd.Function):
         return (losses * shares).sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
         return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None
@@ -203,7 +205,7 @@ class _TokenLosses(torch.autograd.Function):
         return _sweep(hidden, weight.to(hidden.dtype), labels, objective)[0].clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
         _, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, ctx.objective, grad)

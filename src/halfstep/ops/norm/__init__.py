@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
+from halfstep.ops.modes import first_order
 
 _KERNEL = "halfstep.ops.norm.kernel"
 
@@ -64,7 +64,7 @@ class _RmsNorm(torch.autograd.Function):
         return out if residual is None else (out, total)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
         grad_x, grad_weight = rms_norm_backward(grad, grad_total, total, weight, ctx.eps)

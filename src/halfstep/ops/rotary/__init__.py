@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from halfstep.ops import norm
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
+from halfstep.ops.modes import first_order
 
 _KERNEL = "halfstep.ops.rotary.kernel"
 
@@ -43,8 +43,11 @@ def rope(
         if isinstance(offset, int) and not 0 <= offset <= cos.shape[0] - x.shape[-3]:
             raise ValueError(f"{x.shape[-3]} tokens from position {offset} do not fit tables of {cos.shape[0]}")
         positions = torch.arange(x.shape[-3], device=x.device)
+    if isinstance(offset, Tensor) and offset.dim() and (x.dim() != 4 or offset.shape != x.shape[:1]):
+        raise ValueError(f"offset of shape {tuple(offset.shape)} is not one for each batch row of {tuple(x.shape)}")
     shift = offset[:, None] if isinstance(offset, Tensor) and offset.dim() else offset
     rows = (positions + shift).expand(x.shape[:-2]).flatten()
+    torch._assert_async(((rows >= 0) & (rows < cos.shape[0])).all(), "a position lies outside the tables of rope")
     cos, sin = cos.detach().index_select(0, rows), sin.detach().index_select(0, rows)
     heads_THD = x.flatten(0, -3)
     if use_triton("rope", backend, x):
@@ -115,7 +118,7 @@ class _Rope(torch.autograd.Function):
         return rope_forward(x, cos, sin, weights, eps, kv_heads)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
         x, cos, sin, weights = ctx.saved_tensors
         grad_x, grad_weights = rope_backward(grad_q, grad_k, grad_v, x, cos, sin, weights, ctx.eps)

@@ -1,0 +1,38 @@
+"""How ops meet autograd and autocast."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel's backward. PyTorch's `once_differentiable` often lets the second-order term vanish unsaid."""
+
+    @wraps(backward)
+    def checked(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError(
+                'Halfstep\'s kernels have no second derivative; for create_graph=True use backend="reference"'
+            )
+        return backward(ctx, *grads)
+
+    return checked
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """What autocast would make of an FP32 operand of a matrix product."""
+    casts = x.dtype == torch.float32 and _autocasting(x)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if casts else x
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Within an op, the types are the op's own choice."""
+    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
+
+
+def _autocasting(x: Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
