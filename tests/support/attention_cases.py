@@ -155,8 +155,8 @@ def largest_error(actual, expected):
     return float(difference.max()) if difference.numel() else 0.0
 
 
-def check(case, backend, multiples=(2, 3), slack=1e-5):
-    """Each result may be off by 2 (a gradient by 3) times as much as plain PyTorch in the same type, plus `slack`."""
+def check(case, backend, multiples=(2, 3)):
+    """Each result may be off by 2 (a gradient by 3) times as much as plain PyTorch in the same type, plus 1e-5."""
     tensors, arguments = make_inputs(case)
     q = tensors["q"]
     lse_shape = (q.shape[1], q.shape[0]) if case.packed else (q.shape[0], q.shape[2], q.shape[1])
@@ -179,7 +179,7 @@ def check(case, backend, multiples=(2, 3), slack=1e-5):
     for name, value in actual.items():
         assert value.shape == exact[name].shape
         error = largest_error(value, exact[name])
-        allowed = multiples[name.startswith("grad")] * largest_error(plain[name], exact[name]) + slack
+        allowed = multiples[name.startswith("grad")] * largest_error(plain[name], exact[name]) + 1e-5
         if not error <= allowed:
             failures[name] = (error, allowed)
     assert not failures, (failures, case)

@@ -125,7 +125,7 @@ def test_a_tensor_of_more_than_two_to_the_31_elements(backend, monkeypatch):
 @pytest.mark.parametrize("length", [1, 2, 5, 17, 128])
 def test_large_inputs_do_not_overflow(backend, length):
     case = Case([(length, length)] * 2, widths=(64, 64), dtype=torch.float16, window=(-1, 0), spread=4.0)
-    check(case, backend, multiples=(2, 5), slack=1e-3)
+    check(case, backend, multiples=(2, 5))
 
 
 @portable
