@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.errors import InputError
-from halfstep.runs.folder import write_atomically, writing
+from halfstep.runs.folder import sync_folder, write_atomically, writing
 from halfstep.runs.progress import say
 
 FORMAT = 1
@@ -105,11 +105,7 @@ def publish(folder: Path, manifest: Mapping[str, Any], write_files: Callable[[Pa
             content = {"format": FORMAT, **manifest, "files": write_files(partial)}
             write_atomically(partial / MANIFEST, json.dumps({**content, "sha256": _digest(content)}, indent=2) + "\n")
             partial.rename(final)
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)  # before an older one is deleted
-            finally:
-                os.close(descriptor)
+            sync_folder(folder)  # before an older one is deleted
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -28,7 +28,6 @@ from halfstep.ops.attention.kernel_math import LOG2_E
 from halfstep.ops.attention.kernel_plan import plan, rank_and_head, read_tile, section, sides
 
 STAGES = 2
-SECTION = 1
 NARROW = 128
 
 
@@ -304,8 +303,8 @@ def backward(
     )  # fmt: skip
     tails = [parts.rows_of(q, packed, block, 64), parts.rows_of(k, packed, 128, 64)] if head_dim > width else [None] * 2
     processors = hardware.chip(q.device).processors
-    # A section must keep the GPU busy for as long as its longest tile takes, which is about twice the mean.
-    at_once = section(kv_heads, round(SECTION * processors / len(by_key)))
+    # Only as many heads at a time as fill the GPU, so that their queries and sums stay in L2.
+    at_once = section(kv_heads, round(processors / len(by_key)))
     _attention_hopper_backward[(min(len(by_key) * kv_heads, processors),)](
         parts.rows_of(q, packed, block, width), parts.rows_of(k, packed, 128, width),
         parts.rows_of(v, packed, 128, width), parts.rows_of(grad, packed, block, width), *tails,
