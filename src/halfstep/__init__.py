@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from halfstep.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from halfstep import compat, ops
+    from halfstep import compat, nn, ops
     from halfstep.models.load import load_model
     from halfstep.spec.recipe import load_config
     from halfstep.training.run import train
 
-__all__ = ["InputError", "RunError", "compat", "load_config", "load_model", "ops", "train"]
+__all__ = ["InputError", "RunError", "compat", "load_config", "load_model", "nn", "ops", "train"]
 
 # Imported on first use, so that the command line starts without PyTorch.
 _HOMES = {"load_config": "spec.recipe", "load_model": "models.load", "train": "training.run"}
-_PACKAGES = ("compat", "ops")
+_PACKAGES = ("compat", "nn", "ops")
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from support.compile_kernels import TARGETS
 
 pytestmark = pytest.mark.compile
 GLUON = ("_attention_hopper", "attention_hopper", "_attention_transpose_values")
-HOPPER_ONLY = ("_gemm_swiglu", *GLUON)
+HOPPER_ONLY = ("_gemm_glu", *GLUON)
 
 
 def compiled(arch, *workloads):
@@ -38,7 +38,7 @@ def launched_kernels():
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_within_the_chips_limits(arch):
-    binaries = compiled(arch, "layers", "attention", "decode")
+    binaries = compiled(arch, "layers", "attention", "decode", "quantizers")
     absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
     absent += ("_attention_amax", "_attention_quantize") * (arch == "gfx1100")  # it has no FP8
     expected = {name for name in launched_kernels() if not name.startswith(absent)}

@@ -7,9 +7,12 @@ from support.numerics import BACKENDS, DEVICE, assert_matches, randn, relative_e
 
 from halfstep import ops
 from halfstep.ops import backends
-from halfstep.ops.glu import gated_mlp
-from halfstep.ops.linear import GemmWeight, embed, linear
+from halfstep.ops.embedding import embed
+from halfstep.ops.linear import linear
+from halfstep.ops.linear.weight import GemmWeight
+from halfstep.ops.mlp import mlp
 from halfstep.ops.rotary import split_and_rope
+from halfstep.spec.activation import SWIGLU
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("dirty_memory")]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -104,7 +107,7 @@ def test_swiglu(backend, dtype, scale):
 @pytest.mark.parametrize(("tokens", "hidden", "width"), [(300, 136, 392), (5, 8, 8)])
 def test_gated_mlp(backend, tokens, hidden, width):
     def op(x, gate_up, down):
-        return gated_mlp(x, GemmWeight.derive(gate_up, x.dtype), GemmWeight.derive(down, x.dtype), backend=backend)
+        return mlp(x, GemmWeight.derive(gate_up, x.dtype), GemmWeight.derive(down, x.dtype), SWIGLU, backend=backend)
 
     weights = randn(2 * width, hidden, scale=hidden**-0.5), randn(hidden, width)
     x = randn(tokens, hidden, dtype=torch.bfloat16)
@@ -122,7 +125,9 @@ def test_weight_gradients_add_up_in_fp32_over_micro_batches():
     weight.grad = torch.full_like(weight, 1000.0)  # in BF16 its last place would be 4
     batches = [(randn(24, 16, dtype=torch.bfloat16), randn(24, 40, dtype=torch.bfloat16)) for _ in range(3)]
     for x, grad in batches:
-        linear(x, GemmWeight(weight, weight.detach().bfloat16(), accumulate=True)).backward(grad)
+        linear(
+            x, GemmWeight(weight, weight.detach().bfloat16(), lambda gradient: gradient.add_to(weight.grad))
+        ).backward(grad)
     expected = sum(grad.double().T @ x.double() for x, grad in batches)
     # cuBLAS keeps the product in FP32 too; elsewhere it is rounded once.
     assert relative_error(weight.grad - 1000, expected) < (2e-5 if DEVICE == "cuda" else 4e-3)

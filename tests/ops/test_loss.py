@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from support.numerics import BACKENDS, DEVICE, assert_matches, randn, relative_error
 
 from halfstep.ops import linear_cross_entropy, loss
-from halfstep.ops.linear import GemmWeight
+from halfstep.ops.linear.weight import GemmWeight
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("dirty_memory"), pytest.mark.parametrize("backend", BACKENDS)]
 
@@ -120,7 +120,12 @@ def test_the_trainers_form_adds_into_grad_and_reports_plain_cross_entropy(backen
     weight.grad = torch.ones_like(weight)
     objective = loss.Objective(label_smoothing=0.1, z_loss=0.01)
     plain = loss.backward_cross_entropy(
-        hidden, GemmWeight(weight, weight.detach(), True), labels, 0.25, objective, backend
+        hidden,
+        GemmWeight(weight, weight.detach(), lambda gradient: gradient.add_to(weight.grad)),
+        labels,
+        0.25,
+        objective,
+        backend,
     )
     expected = oracle(hidden.double(), weight.double(), labels, "sum", label_smoothing=0.1, z_loss=0.01) * 0.25
     grad_hidden, grad_weight = torch.autograd.grad(expected, (hidden, weight))

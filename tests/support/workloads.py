@@ -5,9 +5,14 @@ import torch
 from halfstep import ops
 from halfstep.ops.adamw import Rates, adamw_update
 from halfstep.ops.attention.fused import gluon_refusal
-from halfstep.ops.glu import gated_mlp
-from halfstep.ops.linear import GemmWeight
+from halfstep.ops.linear.weight import GemmWeight
+from halfstep.ops.mlp import mlp
+from halfstep.ops.norm import Norm, normalise
+from halfstep.ops.quantize import quantize_both
+from halfstep.ops.quantize.source import Source
 from halfstep.ops.rotary import split_and_rope
+from halfstep.spec.activation import SWIGLU
+from halfstep.spec.precision import RECIPES, Recipe
 from support.decode_workloads import decode  # noqa: F401
 
 
@@ -31,7 +36,7 @@ def layers(arch):
     backward(ops.swiglu(leaf(16, 1024), backend="triton"))
     if arch == "sm90":
         gate_up, down = (GemmWeight.derive(leaf(*shape), torch.bfloat16) for shape in ((512, 256), (256, 256)))
-        backward(gated_mlp(leaf(16, 256), gate_up, down, backend="triton-gemm"))
+        backward(mlp(leaf(16, 256), gate_up, down, SWIGLU, backend="triton-gemm"))
     for options in ({}, {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}):
         labels = torch.zeros(16, dtype=torch.int64)
         backward(ops.linear_cross_entropy(leaf(16, 16), leaf(128256, 16), labels, backend="triton", **options))
@@ -75,3 +80,15 @@ def many_lengths(arch):
             cu_seqlens = torch.linspace(0, length, 2 + length % 17).int()
             backward(ops.attention(rows, rows, rows, causal=True, backend=backend))
             backward(ops.attention(packed, packed, packed, cu_seqlens=cu_seqlens, max_seqlen=length, backend=backend))
+
+
+def quantizers(arch):
+    for name in RECIPES:
+        operands = Recipe(name).operands(fnuz=arch == "gfx942")
+        x, amax = leaf(256, 1024).detach(), torch.zeros(1) if name == "fp8-delayed" else None
+        pending, _ = normalise(x, x, Norm(torch.zeros(1024), None, 1e-6, False), "triton", pending=True)
+        sources = [(pending.source, operands.input), (Source(x, SWIGLU, x[:, :512]), operands.gradient)]
+        if arch == "sm90":
+            sources += [(Source(x, SWIGLU), operands.input), (Source(x.float()), operands.weight)]
+        for source, scheme in sources:
+            quantize_both(source, scheme, True, True, "triton", expected=amax)

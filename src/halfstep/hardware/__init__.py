@@ -64,10 +64,19 @@ def has_fp8(device: torch.device) -> bool:
     return arch in ("cpu", "sm89", "gfx942", "gfx950") or arch.startswith("gfx12") or nvidia_generation(device) >= 9
 
 
+def casts_to_fp8(device: torch.device) -> bool:
+    """Whether quantizers may leave rounding to the chip. On AMD, where no one has checked its bytes, they do not."""
+    return has_fp8(device) and not chip(device).arch.startswith("gfx")
+
+
 @torch.compiler.assume_constant_result
+def uses_fnuz(device: torch.device) -> bool:
+    """The FP8 of gfx942 has no negative zero, and its E4M3 half the range."""
+    return chip(device).arch == "gfx942"
+
+
 def fp8_type(device: torch.device) -> torch.dtype:
-    """The chip's E4M3. That of gfx942 has no negative zero, and half the range."""
-    return torch.float8_e4m3fnuz if chip(device).arch == "gfx942" else torch.float8_e4m3fn
+    return torch.float8_e4m3fnuz if uses_fnuz(device) else torch.float8_e4m3fn
 
 
 def narrowest_dot(device: torch.device, element_bytes: int) -> int:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.models.recompute import recomputed
-from halfstep.nn.attention import Attention, Documents, KVCache, Rotary
-from halfstep.nn.linear import Embedding, Matrix
+from halfstep.nn.embedding import Embedding
+from halfstep.nn.matrix import Matrix, is_watched
+from halfstep.nn.mixer import AttentionMixer, Documents, KVCache, Rotary
 from halfstep.nn.mlp import GatedMLP
 from halfstep.nn.norm import RMSNorm
 from halfstep.ops.linear import linear
@@ -21,10 +22,12 @@ from halfstep.spec.model import BlockSpec, ModelSpec
 class Block(nn.Module):
     def __init__(self, spec: BlockSpec, model: ModelSpec, backend: str) -> None:
         super().__init__()
-        self.mixer_norm = RMSNorm(model.hidden_size, model.norm_eps, backend)
-        self.mixer = Attention(spec.mixer, model.hidden_size, model.norm_eps, backend)
-        self.feed_forward_norm = RMSNorm(model.hidden_size, model.norm_eps, backend)
-        self.feed_forward = GatedMLP(spec.feed_forward, model.hidden_size, backend)
+        self.mixer_norm = RMSNorm(model.hidden_size, model.norm_eps, backend=backend)
+        self.mixer = AttentionMixer(spec.mixer, model.hidden_size, model.norm_eps, backend)
+        self.feed_forward_norm = RMSNorm(model.hidden_size, model.norm_eps, backend=backend)
+        self.feed_forward = GatedMLP(
+            model.hidden_size, spec.feed_forward.width, spec.feed_forward.bias, backend=backend
+        )
 
     def forward(
         self,
@@ -34,9 +37,11 @@ class Block(nn.Module):
         angles: tuple[Tensor, Tensor],
         cache: KVCache | None,
     ) -> tuple[Tensor, Tensor]:
-        x_TD, stream = self.mixer_norm(branch_TD, stream_TD)
-        x_TD, stream = self.feed_forward_norm(self.mixer(x_TD, documents, angles, cache), stream)
-        return self.feed_forward(x_TD), stream
+        mixer, mlp = self.mixer, self.feed_forward
+        x_TD, stream = self.mixer_norm.feed(branch_TD, stream_TD, None if is_watched(mixer) else mixer.qkv)
+        branch_TD = mixer(x_TD, documents, angles, cache)
+        x_TD, stream = self.feed_forward_norm.feed(branch_TD, stream, None if is_watched(mlp) else mlp.gate_up)
+        return mlp(x_TD), stream
 
 
 class Decoder(nn.Module):
@@ -45,9 +50,11 @@ class Decoder(nn.Module):
         self.spec, self.compute_dtype, self.backend, self.recompute = spec, dtype, backend, recompute
         self.embedding = Embedding(spec.vocab_size, spec.hidden_size, backend)
         self.rotary = Rotary(spec.blocks[0].mixer)
-        self.blocks = nn.ModuleDict({str(i): Block(block, spec, backend) for i, block in enumerate(spec.blocks)})
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, backend)
-        self.head = None if spec.tied else Matrix(spec.vocab_size, spec.hidden_size, backend)
+        with torch.device("meta"):  # `load.fill` gives the weights their values
+            self.blocks = nn.ModuleDict({str(i): Block(block, spec, backend) for i, block in enumerate(spec.blocks)})
+        self.blocks.to_empty(device=self.embedding.weight.device)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, backend=backend)
+        self.head = None if spec.tied else Embedding(spec.vocab_size, spec.hidden_size, backend)
 
     @property
     def output(self) -> Matrix:
@@ -70,21 +77,28 @@ class Decoder(nn.Module):
         for index, block in self.blocks.items():
             cache = None if caches is None else caches[int(index)]
             branch_TD, stream_TD = recomputed(self.recompute, block, branch_TD, stream_TD, documents, angles, cache)
-        return self.norm(branch_TD, stream_TD)[0].view(*tokens.shape, -1)
+        return self.norm.feed(branch_TD, stream_TD, None)[0].view(*tokens.shape, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = linear(hidden.reshape(-1, hidden.shape[-1]), self.output.for_gemm(hidden.dtype), None, self.backend)
         return logits.view(*hidden.shape[:-1], -1)
 
+    def gemm_layers(self) -> dict[str, Matrix]:
+        """Each layer that has a GEMM, under the name that `precision.layers` knows it by."""
+        layers = {
+            name: layer for name, layer in self.blocks.named_modules(prefix="blocks") if isinstance(layer, Matrix)
+        }
+        return {**layers, "head": self.output}
+
     def stage(self) -> dict[Tensor, Tensor]:
         """Readies the model for a trainer: gradients exist and GEMMs add into them.
 
-        Returns each weight's low-precision copy, which the optimizer must refresh.
+        Returns the BF16 copies, which the optimizer must refresh; `Matrix.requantize` refreshes the quantized ones.
         """
         for parameter in self.parameters():
             parameter.grad = torch.zeros_like(parameter)
         self.embedding.accumulate = True
-        matrices = [layer for layer in self.modules() if isinstance(layer, Matrix)]
-        in_gemms = [layer for layer in matrices if layer is self.output or layer is not self.embedding]
-        copies: dict[Tensor, Tensor] = {layer.weight: layer.stage(self.compute_dtype) for layer in in_gemms}
-        return {weight: copy for weight, copy in copies.items() if copy.dtype != weight.dtype}
+        copies = {layer.weight: layer.stage(self.compute_dtype) for layer in self.gemm_layers().values()}
+        return {
+            weight: copy for weight, copy in copies.items() if isinstance(copy, Tensor) and copy.dtype != weight.dtype
+        }

@@ -6,7 +6,7 @@ import torch
 
 from halfstep.errors import RunError
 from halfstep.models.decoder import Decoder
-from halfstep.nn.attention import Documents, KVCache
+from halfstep.nn.mixer import Documents, KVCache
 
 
 @torch.no_grad()

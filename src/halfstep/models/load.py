@@ -11,7 +11,7 @@ from halfstep import hardware
 from halfstep.errors import InputError
 from halfstep.models.decoder import Decoder
 from halfstep.models.files import TensorFiles
-from halfstep.nn.attention import Rotary
+from halfstep.nn.mixer import Rotary
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.spec import init
 from halfstep.spec.recipe import apply_overrides

@@ -1,3 +1,19 @@
-"""The layers that models are made of. Their weights start uninitialised; `models` fills them."""
+"""Layers for any PyTorch model, with GEMMs in FP8 or FP4 by `recipe=`. docs/layers.md describes them."""
 
-__all__: list[str] = []
+from halfstep.nn.delayed import update_scales
+from halfstep.nn.linear import Linear
+from halfstep.nn.matrix import backward_dw
+from halfstep.nn.mlp import GatedMLP
+from halfstep.nn.norm import LayerNorm, NormLinear, RMSNorm
+from halfstep.spec.precision import Recipe
+
+__all__ = [
+    "GatedMLP",
+    "LayerNorm",
+    "Linear",
+    "NormLinear",
+    "RMSNorm",
+    "Recipe",
+    "backward_dw",
+    "update_scales",
+]

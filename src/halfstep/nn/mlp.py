@@ -1,19 +1,57 @@
-"""The gated feed-forward layer."""
+"""The feed-forward layer."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from halfstep.nn.linear import Linear
-from halfstep.ops.glu import gated_mlp
-from halfstep.spec.model import MlpSpec
+from halfstep.nn.linear import Linear, as_rows, from_rows, is_plain
+from halfstep.ops.activation import activate
+from halfstep.ops.mlp import mlp
+from halfstep.ops.modes import autocast_input
+from halfstep.ops.quantize.source import Pending
+from halfstep.spec.activation import Activation
+from halfstep.spec.precision import Recipe
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, spec: MlpSpec, hidden: int, backend: str) -> None:
+    """`down(activation(gate_up(x)))`. The rows of `gate_up` alternate gate and up, if the activation has a gate.
+
+    `limit` and `alpha` belong to `clamped_swiglu`.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str = "swiglu",
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        recipe: Recipe | str | None = None,
+        defer_weight_grad: bool = False,
+        backend: str = "auto",
+    ) -> None:
         super().__init__()
-        self.gate_up = Linear(hidden, 2 * spec.width, spec.bias, backend)
-        self.down = Linear(spec.width, hidden, spec.bias, backend)
+        self.activation = Activation(activation, limit=limit, alpha=alpha)
+        if not self.activation.clamped and self.activation != Activation(activation):
+            raise ValueError(f"limit and alpha belong to clamped_swiglu, not to {activation}")
+        options: dict[str, Any] = {"recipe": recipe, "defer_weight_grad": defer_weight_grad, "backend": backend}
+        self.gate_up = Linear(features, hidden_features * (1 + self.activation.gated), bias, device, dtype, **options)
+        self.down = Linear(hidden_features, features, bias, device, dtype, **options)
         self.backend = backend
 
-    def forward(self, x_TD: Tensor) -> Tensor:
-        gate_up, down = self.gate_up.for_gemm(x_TD.dtype), self.down.for_gemm(x_TD.dtype)
-        return gated_mlp(x_TD, gate_up, down, self.gate_up.bias, self.down.bias, self.backend)
+    def forward(self, x: Tensor | Pending) -> Tensor:
+        up, down = self.gate_up, self.down
+        if not (is_plain(up) and is_plain(down)):
+            return down(activate(up(x), self.activation, self.backend))
+        x_TD = x if isinstance(x, Pending) else as_rows(autocast_input(x), up.in_features)
+        dtype = (x_TD.handle if isinstance(x_TD, Pending) else x_TD).dtype
+        out_TD = mlp(x_TD, up.for_gemm(dtype), down.for_gemm(dtype), self.activation, up.bias, down.bias, self.backend)
+        return out_TD if isinstance(x, Pending) else from_rows(out_TD, x)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation.name}"

@@ -18,14 +18,21 @@ def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | N
     """`refusals` lists the fast backends, best first, each with its reason not to take this call, or None."""
     if not like.is_floating_point():
         raise ValueError(f"{op} takes floating-point tensors, not {like.dtype}")
+    chosen = pick(op, requested, like.is_cuda, refusals)
+    note(op, chosen)
+    return chosen
+
+
+def pick(op: str, requested: str, on_gpu: bool, refusals: Mapping[str, str | None]) -> str:
+    """`choose`, for an op that notes its choice in words of its own."""
     if requested == "auto":
         chosen = "reference"
         for name, refusal in refusals.items():
             # The interpreter is for tests: it runs only when asked for by name.
-            if refusal is None and (like.is_cuda or not name.startswith("triton")):
+            if refusal is None and (on_gpu or not name.startswith("triton")):
                 chosen = name
                 break
-            if like.is_cuda and not torch.compiler.is_compiling():
+            if on_gpu and not torch.compiler.is_compiling():
                 passed_over[op].add(f"{name}: {refusal}")
     elif requested != "reference" and requested not in refusals:
         raise ValueError(f"{op} has no backend {requested!r}; it has auto, reference, {', '.join(refusals)}")
@@ -33,7 +40,6 @@ def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | N
         raise ValueError(f"{op} cannot run on {requested}: {refusals[requested]}")
     else:
         chosen = requested
-    note(op, chosen)
     return chosen
 
 

@@ -23,10 +23,20 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def leave_unused_gradients_none(ctx: Any) -> None:
+    """Or autograd would fill a tensor with zeros for each output that nothing differentiates."""
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+
+
 def autocast_input(x: Tensor) -> Tensor:
     """What autocast would make of an FP32 operand of a matrix product."""
-    casts = x.dtype == torch.float32 and _autocasting(x)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if casts else x
+    dtype = autocast_type(x)
+    return x if dtype == x.dtype else x.to(dtype)
+
+
+def autocast_type(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if x.dtype == torch.float32 and _autocasting(x) else x.dtype
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

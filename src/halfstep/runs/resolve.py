@@ -12,6 +12,7 @@ from halfstep.errors import InputError
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.runs.trackers import check_trackers
 from halfstep.spec.config import STDLIB, Config, Source
+from halfstep.spec.policy import quantized_layers
 from halfstep.spec.presets import OPEN_VOCABULARY
 from halfstep.spec.schedule import Schedule
 
@@ -94,6 +95,7 @@ def resolve_model(config: Config, text: bool, key: str = "model.source") -> Reso
     tokenizer = load_tokenizer(source) if source else None
     if tokenizer and (model.kind == "preset" or named != "auto"):
         model = _fit(model, tokenizer, config, notes)
+    quantized_layers(config.precision, model.spec)
     return Resolved(_absolute(config, model), model, tokenizer, notes)
 
 

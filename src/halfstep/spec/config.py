@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from halfstep.spec.precision import OPTIONS, RECIPES, Recipe, options_of
+
 STDLIB = "builtin:python-stdlib"
 
 
@@ -172,11 +174,55 @@ class OptimConfig(Section):
         return self
 
 
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
 class PrecisionConfig(Section):
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """The type of activations and GEMMs. `auto`: BF16 on a GPU, FP32 on the CPU. Master weights are always FP32."""
-    recipe: Literal["none"] = "none"
-    """How GEMM operands are quantized."""
+    recipe: Literal["none", "fp8-current", "fp8-delayed", "fp8-row", "fp8-block", "mxfp8", "mxfp4", "nvfp4"] = "none"
+    """How the operands of the blocks' GEMMs are quantized. [Low precision](low-precision.md) says which to choose."""
+    format: Literal["e4m3", "hybrid"] | None = None
+    """`hybrid` gives gradients E5M2. Unset: `hybrid` for `fp8-current` and `fp8-delayed`, `e4m3` for other FP8."""
+    power_of_two: bool | None = None
+    """Round FP32 scales to a power of two. Unset: on for `fp8-row` and `fp8-block`, off for `fp8-current`."""
+    amax_history: Annotated[Count, Field(ge=1, le=2**20)] | None = None
+    """For `fp8-delayed`: a scale fits the largest magnitude of this many steps. Unset: 1,024."""
+    margin: Annotated[Count, Field(ge=0, le=16)] | None = None
+    """For `fp8-delayed`: powers of two left free above that magnitude. Unset: 0."""
+    scale_rule: Literal["up", "floor", "even"] | None = None
+    """How `mxfp8` and `mxfp4` round a block's scale. Unset: `up`, which never clips."""
+    stochastic_rounding: bool | None = None
+    """Round 4-bit gradients without bias. Unset: on for `nvfp4`, off for `mxfp4`."""
+    hadamard: bool | None = None
+    """Spread outliers before quantizing the 4-bit operands of weight gradients. Unset: on."""
+    weight_2d: bool | None = None
+    """For `fp8-block`, `mxfp4` and `nvfp4`: square blocks, so that both passes see the same weights. Unset: on."""
+    fp8_activations: bool | None = None
+    """For `mxfp4`: only the weights have 4 bits; inputs and gradients are MXFP8. Unset: off."""
+    exclude: Patterns = ()
+    """Layers that stay unquantized: globs for parts of names such as `blocks.0.mixer.qkv`."""
+    first_blocks: Count = Field(default=0, ge=0)
+    """This many blocks at the start stay unquantized."""
+    last_blocks: Count = Field(default=0, ge=0)
+    """This many blocks at the end stay unquantized."""
+    head: bool = False
+    """Quantize the head's GEMMs too."""
+
+    def as_recipe(self) -> Recipe | None:
+        return None if self.recipe == "none" else Recipe(self.recipe, **{key: getattr(self, key) for key in OPTIONS})
+
+    @model_validator(mode="after")
+    def _options_suit_the_recipe(self) -> Self:
+        for key in (*OPTIONS, "exclude", "first_blocks", "last_blocks", "head"):
+            if getattr(self, key) == type(self).model_fields[key].default:
+                continue
+            if self.recipe == "none":
+                raise ValueError(f"precision.{key} needs a precision.recipe")
+            if key in OPTIONS and key not in options_of(self.recipe):
+                owners = ", ".join(name for name in RECIPES if key in options_of(name))
+                raise ValueError(f"precision.{key} applies to {owners}, not to precision.recipe={self.recipe}")
+        return self
 
 
 class CheckpointConfig(Section):

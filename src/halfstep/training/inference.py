@@ -14,6 +14,7 @@ from halfstep.runs.progress import say
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.counts import parameter_count
 from halfstep.training.device import check_fits, explaining_out_of_memory, using
+from halfstep.training.precision import Quantization
 from halfstep.training.step import evaluate
 
 
@@ -29,7 +30,10 @@ def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
     if run.model.kind == "preset":
         say(f"{run.model.name} is a preset, so its weights are random.")
     with using(device, config.run), explaining_out_of_memory(advice):
-        yield load_for_inference(run.model, config.run.seed, device, dtype, config.run.kernels)
+        model = load_for_inference(run.model, config.run.seed, device, dtype, config.run.kernels)
+        for layer in Quantization(model, config.precision).layers.values():
+            layer.stage(dtype)
+        yield model
 
 
 def score(run: Resolved) -> dict[str, Any]:

@@ -157,6 +157,8 @@ def _introduce(
 ) -> None:
     config, model = run.config, trainer.model
     precision = "BF16" if model.compute_dtype == torch.bfloat16 else "FP32"
+    if quantized := len(trainer.quantization.layers):
+        precision += f" with {quantized} of {len(model.gemm_layers())} layers in {config.precision.recipe},"
     start = f"resuming after step {done}" if done else "loaded" if run.model.loads_weights else "random weights"
     data = "random tokens" if dataset.train_pairs is None else f"{dataset.train_pairs:,} tokens"
     say(f"Model   {run.model.name}, {parameter_count(model.spec):,} parameters, {start}")

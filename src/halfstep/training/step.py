@@ -12,14 +12,16 @@ from torch import Tensor
 from halfstep import checkpoint, hardware
 from halfstep.data.batch import IGNORE, Batch
 from halfstep.models.decoder import Decoder
+from halfstep.models.files import TensorFiles
 from halfstep.models.load import fill
-from halfstep.nn.attention import Documents
-from halfstep.ops.loss import Objective, backward_cross_entropy, linear_cross_entropy
+from halfstep.nn.mixer import Documents
+from halfstep.ops.loss import Objective, backward_cross_entropy, summed_cross_entropy
 from halfstep.optim.adamw import AdamW
 from halfstep.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
 from halfstep.runs.metrics import Record
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.counts import peak_tflops, training_flops
+from halfstep.training.precision import Quantization
 
 
 class Moment:
@@ -76,15 +78,18 @@ class Trainer:
             checkpoint.restore(self._weights, resumed.path / WEIGHTS)
         else:
             fill(self.model, run.model, config.run.seed)
+        self.quantization = Quantization(self.model, config.precision)
+        if resumed:
+            self.quantization.restore(TensorFiles([resumed.path / OPTIMIZER]))
         self.optimizer = AdamW(self._weights, self.model.stage(), config.optim, config.run.kernels)
         if resumed:
             checkpoint.restore(self.optimizer.state, resumed.path / OPTIMIZER)
-        self._schedule = run.schedule
+        self._schedule, self._seed = run.schedule, config.run.seed
         self._objective = Objective(IGNORE, config.train.label_smoothing, config.train.z_loss)
 
     @property
     def state(self) -> checkpoint.State:
-        return {WEIGHTS: self._weights, OPTIMIZER: self.optimizer.state}
+        return {WEIGHTS: self._weights, OPTIMIZER: self.optimizer.state | self.quantization.state}
 
     def step(self, step: int, batches: Sequence[Batch], start: Moment) -> LaunchedStep:
         model, lr = self.model, self._schedule.rate(step)
@@ -92,11 +97,13 @@ class Trainer:
         share = 1 / max(supervised, 1)  # one divisor for the whole step, so the micro-batch size cannot matter
         head = model.output.for_gemm(model.compute_dtype)
         sums = []
-        for batch in batches:
-            hidden_TD, labels_T = forward(model, batch)
-            sums.append(backward_cross_entropy(hidden_TD, head, labels_T, share, self._objective, model.backend))
+        with self.quantization.seeded(self._seed, step):
+            for batch in batches:
+                hidden_TD, labels_T = forward(model, batch)
+                sums.append(backward_cross_entropy(hidden_TD, head, labels_T, share, self._objective, model.backend))
         loss = torch.stack(sums).sum() * share
         figures = torch.stack([loss, self.optimizer.step(lr, loss)]).to("cpu", non_blocking=True)
+        self.quantization.after_update()
         lengths = np.concatenate([np.diff(batch.cu_seqlens) for batch in batches])
         flops = training_flops(model.spec, lengths)
         end = Moment(model.device)
@@ -107,10 +114,10 @@ class Trainer:
 def evaluate(model: Decoder, batches: Iterable[Batch]) -> tuple[float, int]:
     """The mean loss over all supervised tokens, and their number."""
     total, tokens = torch.zeros((), dtype=torch.float64, device=model.device), 0
-    head = model.output.for_gemm(model.compute_dtype).value
+    head = model.output.for_gemm(model.compute_dtype)
     for batch in batches:
         hidden_TD, labels_T = forward(model, batch)
-        total += linear_cross_entropy(hidden_TD, head, labels_T, reduction="sum", backend=model.backend)
+        total += summed_cross_entropy(hidden_TD, head, labels_T, model.backend)
         tokens += batch.supervised
     return float(total) / tokens, tokens
 

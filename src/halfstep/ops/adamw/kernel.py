@@ -4,14 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.quantize.kernel_formats import mix32
+
 _BLOCK = 2048
-
-
-@triton.jit
-def _mix32(bits):
-    bits = (bits ^ (bits >> 16)) * 0x7FEB352D
-    bits = (bits ^ (bits >> 15)) * 0x846CA68B
-    return bits ^ (bits >> 16)
 
 
 @triton.jit
@@ -32,7 +27,7 @@ def _adamw(Weight, Grad, Mean, Square, Copy, Scalars, count, lr, rate1, rate2, e
         square += rate2 * (grad * grad - square)
         weight = weight * kept - lr / tl.load(Scalars + 1) * mean / (tl.sqrt_rn(square) / tl.load(Scalars + 2) + eps)
         if Mean.dtype.element_ty == tl.bfloat16:
-            noise = _mix32(at.to(tl.uint32) + _mix32(tl.load(Scalars + 3).to(tl.uint32)))
+            noise = mix32(at.to(tl.uint32) + mix32(tl.load(Scalars + 3).to(tl.uint32)))
             mean, square = _round_at_random(mean, noise), _round_at_random(square, noise >> 16)
         tl.store(Weight + at, weight, inside)
         tl.store(Mean + at, mean, inside)

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
-from halfstep.ops.linear import GemmWeight, add_product
+from halfstep.ops.linear import linear
+from halfstep.ops.linear.weight import GemmWeight, add_product
 from halfstep.ops.modes import autocast_input, first_order, without_autocast
 
 # Each chunk reads and writes the whole FP32 weight gradient, so small chunks are slow. The reference keeps
@@ -76,30 +77,53 @@ def backward_cross_entropy(
 
     Being no autograd function, it can add the head's gradient straight into `.grad`, with no buffer of that size.
     """
-    if use_triton("linear_cross_entropy", backend, hidden_TD):
-        shares_T = hidden_TD.new_full(labels_T.shape, share, dtype=torch.float32)
+    assert weight.master is not None
+    kernels = use_triton("linear_cross_entropy", backend, hidden_TD)
+    shares_T = hidden_TD.new_full(labels_T.shape, share, dtype=torch.float32)
+    if kernels and isinstance(weight.value, Tensor):
         with torch.no_grad():
             _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, weight.master.grad)
-        total = plain_T.sum()
-    else:
-        leaf_TD, total = hidden_TD.detach().requires_grad_(), hidden_TD.new_zeros((), dtype=torch.float32)
-        for rows in _chunks(hidden_TD, weight.value, "reference"):
-            losses, plain = reference(leaf_TD[rows], weight.master.to(hidden_TD.dtype), labels_T[rows], objective)
+        hidden_TD.backward(grad_TD)
+        return plain_T.sum()
+    leaf_TD, total = hidden_TD.detach().requires_grad_(), hidden_TD.new_zeros((), dtype=torch.float32)
+    for rows in _chunks(hidden_TD, weight.master, "triton" if kernels else "reference"):
+        logits = linear(leaf_TD[rows], weight, None, backend)
+        if kernels:
+            _, plain = cross_entropy_rows(logits.detach(), labels_T[rows], shares_T[rows], *objective)
+            logits.backward(logits.detach())
+        else:
+            losses, plain = _from_logits(logits, labels_T[rows], objective)
             (losses.sum() * share).backward()
-            total += plain.detach().sum()
-        grad_TD = leaf_TD.grad
-    hidden_TD.backward(grad_TD)
+        total += plain.detach().sum()
+    hidden_TD.backward(leaf_TD.grad)
     return total
+
+
+@torch.no_grad()
+def summed_cross_entropy(hidden_TD: Tensor, weight: GemmWeight, labels_T: Tensor, backend: str) -> Tensor:
+    """What evaluation scores, with the head as training has it."""
+    if isinstance(weight.value, Tensor):
+        return linear_cross_entropy(hidden_TD, weight.value, labels_T, reduction="sum", backend=backend)
+    assert weight.master is not None
+    sums = [
+        _from_logits(linear(hidden_TD[rows], weight, None, backend), labels_T[rows], Objective())[1].sum()
+        for rows in _chunks(hidden_TD, weight.master, "reference")
+    ]
+    return torch.stack(sums).sum()
 
 
 def reference(hidden_TD: Tensor, weight: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its plain cross entropy."""
+    return _from_logits(hidden_TD @ weight.T, labels_T, objective)
+
+
+def _from_logits(logits_TV: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     ignore_index, smoothing, z_loss, softcap = objective
-    logits_TV = wide(hidden_TD @ weight.T)
+    logits_TV = wide(logits_TV)
     if softcap:
         logits_TV = softcap * torch.tanh(logits_TV / softcap)
     log_probabilities = logits_TV.log_softmax(-1)
-    nearest_T = labels_T.clamp(0, weight.shape[0] - 1).long()
+    nearest_T = labels_T.clamp(0, logits_TV.shape[1] - 1).long()
     plain = torch.where(nearest_T == labels_T, -log_probabilities.gather(1, nearest_T[:, None])[:, 0], torch.nan)
     losses = (1 - smoothing) * plain - smoothing * log_probabilities.mean(-1) if smoothing else plain
     if z_loss:

@@ -1,4 +1,4 @@
-"""RMSNorm kernels. A tile holds whole rows; the backward recomputes each row's scale, which costs no extra read."""
+"""RMSNorm and LayerNorm kernels. A tile holds whole rows, so the backward recomputes their scales for free."""
 
 import torch
 import triton
@@ -15,26 +15,50 @@ def _tile(index, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.conste
     return row * WIDTH + column, (row < rows) & (column < WIDTH)
 
 
+@triton.jit
+def normalised(x, scale, Gain, Shift, column, width):
+    """`x` is centred already. The quantizers work a norm's output out by this same function."""
+    out = x * scale * tl.load(Gain + column, column < width, 0.0).to(tl.float32)
+    if Shift is not None:
+        out += tl.load(Shift + column, column < width, 0.0).to(tl.float32)
+    return out
+
+
 @triton.jit(do_not_specialize=["rows"])
-def _rms_norm_forward(
-    X, Residual, Weight, Out, Total, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+def _norm_forward(
+    X, Residual, Weight, Bias, Out, Total, Moments, Amax, rows, eps,
+    CENTRE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """With no `Out`, it leaves what a quantizer needs to make the output itself."""
     at, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
     x = tl.load(X + at, inside, 0.0).to(tl.float32)
     if Residual is not None:
         total = (x + tl.load(Residual + at, inside, 0.0).to(tl.float32)).to(Total.dtype.element_ty)
         tl.store(Total + at, total, inside)
         x = total.to(tl.float32)  # the rounded sum, which is all that the backward will have
-    column = tl.arange(0, BLOCK)
-    weight = tl.load(Weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if CENTRE:
+        mean = tl.sum(x, 1) / WIDTH
+        x = tl.where(inside, x - mean[:, None], 0.0)
     scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
-    tl.store(Out + at, x * scale[:, None] * weight[None, :], inside)
+    out = normalised(x, scale[:, None], Weight, Bias, tl.arange(0, BLOCK)[None, :], WIDTH)
+    if Out is not None:
+        tl.store(Out + at, out, inside)
+    else:
+        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        tl.store(Moments + row, scale, row < rows)
+        if CENTRE:
+            tl.store(Moments + rows + row, mean, row < rows)
+        # As integers, magnitudes keep their order, and a NaN is the largest.
+        peak = tl.max(tl.where(inside, out.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)).to(tl.float32, bitcast=True)
+        rounded = peak.to(X.dtype.element_ty).to(tl.float32).to(tl.int32, bitcast=True)
+        tl.atomic_max(Amax, rounded & 0x7FFFFFFF, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _rms_norm_backward(
-    Grad, GradTotal, X, Weight, GradX, Partial, rows, eps, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+def _norm_backward(
+    Grad, GradTotal, X, Weight, GradX, Partial, rows, eps,
+    CENTRE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     column = tl.arange(0, BLOCK)
     weight = tl.load(Weight + column, column < WIDTH, 0.0).to(tl.float32)
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -44,11 +68,16 @@ def _rms_norm_backward(
         grad = tl.load(Grad + at, inside, 0.0).to(tl.float32)
         if GradTotal is not None:
             passing = tl.load(GradTotal + at, inside, 0.0).to(tl.float32)
+        if CENTRE:
+            x = tl.where(inside, x - (tl.sum(x, 1) / WIDTH)[:, None], 0.0)
         scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
         unit = tl.where(inside, x * scale, 0.0)
         grad_weight += grad * unit
         grad *= weight[None, :]
-        grad_x = scale * (grad - unit * (tl.sum(grad * unit, 1) / WIDTH)[:, None])
+        along = unit * (tl.sum(grad * unit, 1) / WIDTH)[:, None]
+        if CENTRE:
+            along += (tl.sum(grad, 1) / WIDTH)[:, None]
+        grad_x = scale * (grad - along)
         if GradTotal is not None:
             grad_x += passing
         tl.store(GradX + at, grad_x, inside)
@@ -63,22 +92,26 @@ def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
     return rows, triton.cdiv(rows, tile_rows), tile
 
 
-def rms_norm_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor, total: Tensor
-) -> None:
+def norm_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, pending: bool,
+    out: Tensor, total: Tensor, amax: Tensor,
+) -> None:  # fmt: skip
     rows, tiles, tile = _tiling(x)
     added, stored = (None, None) if residual is None else (residual.contiguous(), total)
-    _rms_norm_forward[(tiles,)](x.contiguous(), added, weight.contiguous(), out, stored, rows, eps, **tile)
+    results = (None, stored, out, amax.zero_().view(torch.int32)) if pending else (out, stored, None, None)
+    bias = None if bias is None else bias.contiguous()
+    _norm_forward[(tiles,)](x.contiguous(), added, weight.contiguous(), bias, *results, rows, eps, centre, **tile)
 
 
-def rms_norm_backward(
-    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, grad_x: Tensor, grad_weight: Tensor
-) -> None:
+def norm_backward(
+    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, centre: bool,
+    grad_x: Tensor, grad_weight: Tensor,
+) -> None:  # fmt: skip
     rows, tiles, tile = _tiling(x)
     programs = min(tiles, hardware.chip(x.device).processors * 16 // tile["num_warps"])
     partial = x.new_empty((programs, x.shape[-1]), dtype=torch.float32)
     passing = None if grad_total is None else grad_total.contiguous()
-    _rms_norm_backward[(programs,)](
-        grad.contiguous(), passing, x.contiguous(), weight.contiguous(), grad_x, partial, rows, eps, **tile
+    _norm_backward[(programs,)](
+        grad.contiguous(), passing, x.contiguous(), weight.contiguous(), grad_x, partial, rows, eps, centre, **tile
     )
     torch.sum(partial, 0, out=grad_weight)

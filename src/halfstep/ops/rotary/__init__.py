@@ -75,7 +75,7 @@ def split_and_rope(
 
 
 def reference(x_THD: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
-    values = wide(x_THD) if norm_weight is None else norm.reference(wide(x_THD), norm_weight, eps)
+    values = wide(x_THD) if norm_weight is None else norm.reference(wide(x_THD), norm_weight, None, eps)
     first, second = values.chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x_THD.dtype)

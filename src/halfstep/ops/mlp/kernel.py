@@ -1,4 +1,4 @@
-"""Persistent BF16 GEMMs with SwiGLU in the epilogue, which spares the activation its passes through memory.
+"""Persistent BF16 GEMMs with a gated activation in the epilogue, which spares it its passes through memory.
 
 The epilogue handles a tile in strips of columns, so that its buffers fit beside the pipeline's in shared memory.
 """
@@ -10,7 +10,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from halfstep import hardware
-from halfstep.ops.glu.kernel import activate, differentiate
+from halfstep.ops.activation.kernel import gated, gated_gradients
+from halfstep.spec.activation import activation_of
 
 FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "num_warps": 8, "num_stages": 4}
 BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "num_warps": 8, "num_stages": 3}
@@ -40,8 +41,8 @@ def _strips(tile, STRIPS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gemm_swiglu_forward(
-    X, Weight, GateUp, Hidden, rows, columns, depth,
+def _gemm_glu_forward(
+    X, Weight, GateUp, Hidden, rows, columns, depth, ACTIVATION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the next tile's loads run ahead
@@ -57,12 +58,12 @@ def _gemm_swiglu_forward(
             start = column + index * (N // STRIPS)
             GateUp.store([row, start], strips[index])
             gate, up = strips[index].to(tl.float32).reshape(M, N // STRIPS // 2, 2).split()
-            Hidden.store([row, start // 2], activate(gate, up).to(tl.bfloat16))
+            Hidden.store([row, start // 2], gated(gate, up, ACTIVATION).to(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gemm_swiglu_backward(
-    Grad, Weight, Pairs, GradPairs, rows, columns, depth,
+def _gemm_glu_backward(
+    Grad, Weight, Pairs, GradPairs, rows, columns, depth, ACTIVATION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     """A gate and its up travel as one int32, which gives them the layout of the product."""
@@ -76,7 +77,7 @@ def _gemm_swiglu_backward(
             start = column + index * (N // STRIPS)
             pairs = Pairs.load([row, start])
             gate, up = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
-            grad_gate, grad_up = differentiate(strips[index], gate, up)
+            grad_gate, grad_up = gated_gradients(strips[index], gate, up, ACTIVATION)
             low = grad_gate.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
             high = grad_up.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
             GradPairs.store([row, start], low | (high << 16))
@@ -91,19 +92,19 @@ def _tiled(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor, [rows, columns])
 
 
-def gemm_swiglu_forward(x: Tensor, weight: Tensor, gate_up: Tensor, hidden: Tensor) -> None:
+def gemm_glu_forward(x: Tensor, weight: Tensor, activation: str, gate_up: Tensor, hidden: Tensor) -> None:
     m, n, k, strip = FORWARD["M"], FORWARD["N"], FORWARD["K"], FORWARD["N"] // FORWARD["STRIPS"]
-    _gemm_swiglu_forward[_grid(x, len(x), len(weight), FORWARD)](
+    _gemm_glu_forward[_grid(x, len(x), len(weight), FORWARD)](
         _tiled(x, m, k), _tiled(weight, n, k), _tiled(gate_up, m, strip), _tiled(hidden, m, strip // 2),
-        len(x), *weight.shape, **FORWARD,
+        len(x), *weight.shape, activation_of(activation), **FORWARD,
     )  # fmt: skip
 
 
-def gemm_swiglu_backward(grad: Tensor, weight: Tensor, gate_up: Tensor, grad_gate_up: Tensor) -> None:
+def gemm_glu_backward(grad: Tensor, weight: Tensor, gate_up: Tensor, activation: str, grad_gate_up: Tensor) -> None:
     m, n, k, strip = BACKWARD["M"], BACKWARD["N"], BACKWARD["K"], BACKWARD["N"] // BACKWARD["STRIPS"]
     depth, columns = weight.shape
-    _gemm_swiglu_backward[_grid(grad, len(grad), columns, BACKWARD)](
+    _gemm_glu_backward[_grid(grad, len(grad), columns, BACKWARD)](
         _tiled(grad, m, k), _tiled(weight, k, n),
         _tiled(gate_up.view(torch.int32), m, strip), _tiled(grad_gate_up.view(torch.int32), m, strip),
-        len(grad), columns, depth, **BACKWARD,
+        len(grad), columns, depth, activation_of(activation), **BACKWARD,
     )  # fmt: skip

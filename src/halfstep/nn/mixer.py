@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from halfstep import ops
 from halfstep.nn.linear import Linear
 from halfstep.nn.norm import RMSNorm
+from halfstep.ops.quantize.source import Pending
 from halfstep.ops.rotary import split_and_rope
 from halfstep.spec.model import AttentionSpec
 
@@ -58,17 +59,17 @@ class Rotary(nn.Module):
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 
-class Attention(nn.Module):
+class AttentionMixer(nn.Module):
     def __init__(self, spec: AttentionSpec, hidden: int, eps: float, backend: str) -> None:
         super().__init__()
-        self.qkv = Linear(hidden, spec.qkv_width, spec.qkv_bias, backend)
-        self.q_norm = RMSNorm(spec.head_dim, eps, backend) if spec.qk_norm else None
-        self.k_norm = RMSNorm(spec.head_dim, eps, backend) if spec.qk_norm else None
-        self.out = Linear(spec.heads * spec.head_dim, hidden, spec.out_bias, backend)
+        self.qkv = Linear(hidden, spec.qkv_width, spec.qkv_bias, backend=backend)
+        self.q_norm = RMSNorm(spec.head_dim, eps, backend=backend) if spec.qk_norm else None
+        self.k_norm = RMSNorm(spec.head_dim, eps, backend=backend) if spec.qk_norm else None
+        self.out = Linear(spec.heads * spec.head_dim, hidden, spec.out_bias, backend=backend)
         self.spec, self.eps, self.backend = spec, eps, backend
 
     def forward(
-        self, x_TD: Tensor, documents: Documents, angles: tuple[Tensor, Tensor], cache: KVCache | None
+        self, x_TD: Tensor | Pending, documents: Documents, angles: tuple[Tensor, Tensor], cache: KVCache | None
     ) -> Tensor:
         spec = self.spec
         qkv_THD = self.qkv(x_TD).unflatten(1, (-1, spec.head_dim))
@@ -90,4 +91,4 @@ class Attention(nn.Module):
             )
         else:
             mixed = cache.attend(q, k, v, window, self.backend)
-        return self.out(mixed.reshape(x_TD.shape[0], -1))
+        return self.out(mixed.reshape(qkv_THD.shape[0], -1))

@@ -1,0 +1,121 @@
+"""What every layer with a GEMM shares: its recipe, the copy that its GEMMs read, and where its gradient goes."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.nn import delayed
+from halfstep.ops.linear.weight import GemmWeight, Sink, WeightGradient
+from halfstep.ops.quantize.quantized import Orientations, tensors_of
+from halfstep.spec.precision import Recipe, as_recipe
+
+
+class Matrix(nn.Module):
+    """A subclass makes `weight`, and then calls `configure`."""
+
+    weight: Tensor
+    amax: Tensor | None
+    amax_history: Tensor | None
+    groups = 1
+
+    def configure(self, recipe: Recipe | str | None, defer_weight_grad: bool, backend: str) -> None:
+        self.backend, self.defer_weight_grad = backend, defer_weight_grad
+        self.staged: Tensor | Orientations | None = None
+        self.deferred: list[WeightGradient] = []
+        self.register_buffer("amax", None, persistent=False)
+        self.register_buffer("amax_history", None)
+        self.set_recipe(recipe)
+
+    def set_recipe(self, recipe: Recipe | str | None) -> None:
+        self.recipe, self.amax, self.amax_history = as_recipe(recipe), None, None
+        if self.recipe is not None and self.recipe.amax_history:
+            self.amax = self.weight.new_zeros(2, 3, self.groups, dtype=torch.float32)
+            self.amax_history = self.amax.new_zeros(3, self.groups, self.recipe.amax_history)
+            delayed.follow_optimizers(self)
+
+    def for_gemm(self, dtype: torch.dtype) -> GemmWeight:
+        if self.staged is None:
+            return GemmWeight.derive(self.weight, dtype, self.sink, self.recipe, self.amax, self.backend)
+        return GemmWeight(self.weight, self.staged, self.sink, self.recipe, self.amax)
+
+    @property
+    def sink(self) -> Sink | None:
+        if self.defer_weight_grad:
+            return self.deferred.append
+        return self._accumulate if self.staged is not None and self.backend != "reference" else None
+
+    @torch.no_grad()
+    def backward_dw(self) -> None:
+        """Works out the weight gradient of the earliest backward pass that left it undone, and adds it to `.grad`."""
+        if self.deferred:
+            self._accumulate(self.deferred.pop(0))
+
+    def _accumulate(self, gradient: WeightGradient) -> None:
+        if self.weight.grad is None:
+            self.weight.grad = gradient.compute(self.weight.grad_dtype or self.weight.dtype)
+        else:
+            gradient.add_to(self.weight.grad)
+
+    def stage(self, dtype: torch.dtype) -> Tensor | Orientations:
+        """Hands the layer to a trainer, which must refresh the returned copy after each step.
+
+        Until then the copy is derived on every call: a layer cannot tell when an optimizer has changed its weight.
+        """
+        self.staged = None
+        with torch.enable_grad():
+            self.staged = staged = self.for_gemm(dtype).value
+        return staged
+
+    def requantize(self) -> None:
+        """Refreshes a quantized staged copy in place, where a CUDA graph will find it."""
+        if isinstance(kept := self.staged, Orientations):
+            fresh, self.staged = self.stage(self.weight.dtype), kept
+            assert isinstance(fresh, Orientations)
+            for old, new in zip(kept, fresh, strict=True):
+                for target, value in zip(tensors_of(old), tensors_of(new), strict=True):
+                    if target is not None and value is not None:
+                        target.copy_(value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Histories stay FP32 when the layer is cast, and start empty when it leaves the meta device."""
+        before = {name: getattr(self, name, None) for name in ("amax", "amax_history")}
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if old is not None:
+                device = getattr(self, name).device
+                setattr(self, name, torch.zeros_like(old, device=device) if old.is_meta else old.to(device))
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.amax is not None:
+            delayed.follow_optimizers(self)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A history is optional either way, and one of another length is cut or filled at its old end."""
+        stored = state.pop(f"{prefix}amax_history", None)
+        if self.amax_history is not None:
+            if stored is None:
+                stored = self.amax_history.new_zeros(self.amax_history.shape, device="cpu")
+            room = self.amax_history.shape[-1] - stored.shape[-1]
+            state[f"{prefix}amax_history"] = nn.functional.pad(stored.float(), (room, 0))
+        super()._load_from_state_dict(state, prefix, *rest)
+        if self.amax is not None and self.amax_history is not None:
+            if self.amax.is_meta:  # `assign=True` brings the weight's device with it
+                self.amax = torch.zeros_like(self.amax, device=self.weight.device)
+            self.amax_history = self.amax_history.to(self.amax.device)
+            self.amax[0], self.amax[1] = self.amax_history.amax(-1), 0
+
+
+def backward_dw(model: nn.Module) -> None:
+    """Runs one deferred weight gradient of each layer in `model`: those of its earliest backward pass."""
+    for layer in model.modules():
+        if isinstance(layer, Matrix):
+            layer.backward_dw()
+
+
+def is_watched(layer: nn.Module) -> bool:
+    """A layer with hooks is called on its own, with real tensors, and so is not fused with its neighbours."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)

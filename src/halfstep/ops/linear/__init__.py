@@ -1,0 +1,40 @@
+"""A linear layer's three GEMMs, on a narrower copy of its weight. The weight's gradient is never rounded to that."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.ops.linear.quantized import quantized_linear
+from halfstep.ops.linear.weight import GemmWeight, Sink, WeightGradient, column_sums, deliver
+from halfstep.ops.modes import first_order, without_autocast
+from halfstep.ops.quantize.source import Pending
+
+
+def linear(x_TI: Tensor | Pending, weight: GemmWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """Only a quantized layer takes a pending input."""
+    if weight.recipe is not None:
+        return quantized_linear(x_TI, weight, bias, None, backend)[0]
+    assert isinstance(x_TI, Tensor) and weight.master is not None
+    with without_autocast(x_TI):
+        if backend == "reference" and weight.sink is None:
+            bias = None if bias is None else bias.to(x_TI.dtype)
+            return torch.nn.functional.linear(x_TI, weight.master.to(x_TI.dtype), bias)
+        return _Linear.apply(x_TI, weight.master, weight.value, weight.sink, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, master: Tensor, value: Tensor, sink: Sink | None, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if master.requires_grad else None, value)
+        ctx.sink, ctx.weight_dtype = sink, master.dtype
+        return x @ value.T if bias is None else torch.addmm(bias.to(x.dtype), x, value.T)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, value = ctx.saved_tensors
+        needs_x, needs_weight, _, _, needs_bias = ctx.needs_input_grad
+        grad_x = grad @ value if needs_x else None
+        grad_weight = deliver(WeightGradient(grad.T, x.T), ctx.sink, ctx.weight_dtype) if needs_weight else None
+        return grad_x, grad_weight, None, None, column_sums(grad) if needs_bias else None

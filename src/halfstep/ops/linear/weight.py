@@ -1,0 +1,110 @@
+"""A weight as GEMMs see it, and the ways in which its gradient may be delivered."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep import hardware
+from halfstep.ops import backends
+from halfstep.ops.library import kernel_op
+from halfstep.ops.matmul import add_matmul, matmul
+from halfstep.ops.quantize import quantize_both
+from halfstep.ops.quantize.quantized import Orientations, Quantized
+from halfstep.ops.quantize.source import Source
+from halfstep.spec.precision import Recipe
+
+INPUT, WEIGHT, GRADIENT = range(3)  # a layer's operands, in the order of `Recipe.operands`
+
+
+class WeightGradient(NamedTuple):
+    """The product `grad @ x.T`, summed over tokens, not yet worked out."""
+
+    grad: Tensor | Quantized
+    x: Tensor | Quantized
+    backend: str = "auto"
+
+    def add_to(self, total: Tensor) -> None:
+        if isinstance(self.grad, Quantized) and isinstance(self.x, Quantized):
+            add_matmul(total, self.grad, self.x, self.backend)
+        else:
+            assert isinstance(self.grad, Tensor) and isinstance(self.x, Tensor)
+            add_product(total, self.grad, self.x.T)
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.grad, Quantized) and isinstance(self.x, Quantized):
+            return matmul(self.grad, self.x, dtype, self.backend)
+        assert isinstance(self.grad, Tensor) and isinstance(self.x, Tensor)
+        if dtype != torch.float32 or dtype == self.x.dtype:
+            return (self.grad @ self.x.T).to(dtype)
+        total = self.x.new_zeros(self.grad.shape[0], self.x.shape[0], dtype=dtype)
+        self.add_to(total)
+        return total
+
+
+Sink = Callable[[WeightGradient], None]
+
+
+class GemmWeight(NamedTuple):
+    master: Tensor | None  # autograd's handle on the weight; None for one that exists only quantized
+    value: Tensor | Orientations  # what the GEMMs read
+    sink: Sink | None = None  # takes the weight's gradient, and then autograd gets none
+    recipe: Recipe | None = None
+    amax: Tensor | None = None  # of delayed scaling, FP32 [2, 3, 1]: expected and observed, for each operand
+
+    @staticmethod
+    def derive(
+        master: Tensor,
+        dtype: torch.dtype,
+        sink: Sink | None = None,
+        recipe: Recipe | None = None,
+        amax: Tensor | None = None,
+        backend: str = "auto",
+    ) -> "GemmWeight":
+        if recipe is None:
+            return GemmWeight(master, master.detach().to(dtype), sink)
+        training = torch.is_grad_enabled()
+        value = quantize_operand(Source(master.detach()), WEIGHT, recipe, amax, True, training, training, backend)
+        return GemmWeight(master, value, sink, recipe, amax)
+
+
+def quantize_operand(
+    source: Source, role: int, recipe: Recipe, amax: Tensor | None, rowwise: bool, columnwise: bool, record: bool,
+    backend: str,
+) -> Orientations:  # fmt: skip
+    """Only training passes `record`: an evaluation must not move the scales of the steps after it."""
+    scheme = recipe.operands(hardware.uses_fnuz(source.x.device))[role]
+    expected, observed = (None, None) if amax is None else (amax[0, role], amax[1, role] if record else None)
+    return quantize_both(source, scheme, rowwise, columnwise, backend, expected=expected, observed=observed)
+
+
+def deliver(gradient: WeightGradient, sink: Sink | None, dtype: torch.dtype) -> Tensor | None:
+    """What a backward function returns for the weight."""
+    if sink is None:
+        return gradient.compute(dtype)
+    sink(gradient)
+    return None
+
+
+@kernel_op("halfstep.ops.linear.cublas", mutates=["total"])
+def cublas_add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """An op of our own, because `torch.compile` cannot trace PyTorch's."""
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, inside the GEMM where the library can."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    takes = total.dtype == torch.float32 and left.element_size() == 2 and hardware.nvidia_generation(total.device) >= 8
+    refusal = None if takes else "it needs an NVIDIA GPU, 16-bit operands and an FP32 gradient"
+    if backends.choose("weight_gradient", "auto", total, {"cublas": refusal}) == "cublas":
+        cublas_add_product(total, left, right)
+    else:
+        total.add_(left @ right)
+
+
+def column_sums(grad: Tensor) -> Tensor:
+    """A bias's gradient."""
+    return grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))

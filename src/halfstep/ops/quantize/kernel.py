@@ -1,0 +1,286 @@
+"""The quantizers: one pass to measure, where a scale spans more than a tile, and one to write both orientations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from halfstep import hardware
+from halfstep.ops.activation.kernel import backward_tile, forward_tile, load_tile
+from halfstep.ops.norm.kernel import normalised
+from halfstep.ops.quantize.groups import SLOT
+from halfstep.ops.quantize.kernel_formats import (
+    encode,
+    exponent_scales,
+    float_scales,
+    hadamard,
+    magnitude_bits,
+    two_level_scales,
+)
+from halfstep.ops.quantize.source import Source
+from halfstep.spec.activation import activation_of
+from halfstep.spec.formats import Scheme, scheme_of
+
+_SLOT = tl.constexpr(SLOT)
+
+
+@triton.jit
+def _locate(
+    tile, Slots, rows, padded_rows, padded_columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
+):
+    """A tile's corner in the output, its source rows, which of them exist, and its group.
+
+    Tiles run down bands, so that the short pieces of the transpose that neighbours write meet in L2.
+    """
+    band_tiles = BAND * tl.cdiv(padded_columns, COLUMNS)
+    first = tile // band_tiles * BAND
+    height = tl.minimum(tl.cdiv(padded_rows, ROWS) - first, BAND)
+    top, left = (first + tile % band_tiles % height) * ROWS, tile % band_tiles // height * COLUMNS
+    within = tl.arange(0, ROWS)[:, None]
+    if Slots is None:
+        return top, left, top.to(tl.int64) + within, top + within < rows, tl.zeros_like(top)
+    else:
+        Slot = Slots + top // _SLOT * 3
+        within += top % _SLOT
+        row = tl.load(Slot).to(tl.int64) + within
+        return top, left, row, (within < tl.load(Slot + 1)) & (row >= 0) & (row < rows), tl.load(Slot + 2)
+
+
+@triton.jit
+def _read(
+    X,
+    Grad,
+    Moments,
+    Means,
+    Gain,
+    Shift,
+    row,
+    live,
+    left,
+    columns,
+    outputs,
+    ACTIVATION: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """A tile of the source in FP32, with zeros beyond its edges."""
+    if ACTIVATION is None and Moments is None:
+        return load_tile(X + row * columns, live, left, columns, COLUMNS)
+    else:
+        column = left + tl.arange(0, COLUMNS)[None, :]
+        if Moments is not None:
+            tile = load_tile(X + row * columns, live, left, columns, COLUMNS)
+            if Means is not None:
+                tile -= tl.load(Means + row, live, 0.0)
+            tile = normalised(tile, tl.load(Moments + row, live, 0.0), Gain, Shift, column, columns)
+            tile = tl.where(live & (column < columns), tile, 0.0)
+        elif Grad is None:
+            tile = forward_tile(X, row, live, left, columns, ACTIVATION, COLUMNS)
+        else:
+            tile = backward_tile(X, Grad, row, live, left, outputs, ACTIVATION, COLUMNS)
+        return tile.to(X.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _quantize_measure(
+    X, Grad, Moments, Means, Gain, Shift, Slots, Expected, Amax, RowMax, ColumnMax,
+    rows, columns, outputs, padded_rows, padded_columns, groups,
+    SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
+):  # fmt: skip
+    # Backwards: the source's end is still in L2, and its start will be when the cast begins.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    top, left, row, live, group = _locate(tile, Slots, rows, padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    if Expected is not None:  # noqa: SIM102 (only this test is made when compiling)
+        if tl.load(Expected + group) > 0:
+            return
+    values = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
+    bits = magnitude_bits(values)
+    if RowMax is not None:
+        place, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+        tl.atomic_max(RowMax + place, tl.max(bits, 1), place < padded_rows, sem="relaxed")
+        tl.atomic_max(ColumnMax + column * groups + group, tl.max(bits, 0), column < columns, sem="relaxed")
+    else:
+        amax = tl.max(bits)
+        tl.atomic_max(Amax + group, amax, sem="relaxed")
+        if SCHEME.scaling == "nv":
+            if SCHEME.hadamard:
+                amax = tl.max(magnitude_bits(hadamard(values.T, X.dtype.element_ty)))
+            tl.atomic_max(Amax + groups + group, amax, sem="relaxed")
+
+
+@triton.jit
+def _store(Data, data, top, left, rows, padded, SCHEME: tl.constexpr):
+    IN_BYTE: tl.constexpr = 8 // SCHEME.bits
+    row = top.to(tl.int64) + tl.arange(0, data.shape[0])[:, None]
+    byte = tl.multiple_of(left // IN_BYTE, 16) + tl.arange(0, data.shape[1])[None, :]
+    width = tl.multiple_of(padded // IN_BYTE, 16)
+    tl.store(Data + row * width + byte, data, (row < rows) & (byte < width))
+
+
+@triton.jit
+def _write_blocks(
+    Data, Scales, tile, top, left, rows, padded, row_stride, block_stride, whole, seed,
+    SCHEME: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = tile.shape[0]
+    BLOCK: tl.constexpr = SCHEME.block
+    BLOCKS: tl.constexpr = tile.shape[1] // BLOCK
+    blocks = tile.reshape(ROWS, BLOCKS, BLOCK)
+    amax = tl.max(magnitude_bits(blocks), 2)
+    if SCHEME.square:
+        amax = tl.max(amax.reshape(ROWS // BLOCK, BLOCK, BLOCKS), 1)
+        amax = amax[:, None, :].broadcast_to(ROWS // BLOCK, BLOCK, BLOCKS).reshape(ROWS, BLOCKS)
+    if SCHEME.scaling == "mx":
+        scales, factors = exponent_scales(amax, SCHEME)
+    elif SCHEME.scaling == "nv":
+        scales, factors = two_level_scales(amax, whole)
+    else:
+        scales, factors = float_scales(amax, amax, SCHEME)
+    row, block = top + tl.arange(0, ROWS)[:, None], left // BLOCK + tl.arange(0, BLOCKS)[None, :]
+    kept, scale_row = (row < rows) & (block < padded // BLOCK), row
+    if SCHEME.square and SCHEME.scaling == "block":
+        kept, scale_row = kept & (row % BLOCK == 0), row // BLOCK
+    tl.store(Scales + scale_row.to(tl.int64) * row_stride + block.to(tl.int64) * block_stride, scales, kept)
+    scaled = (blocks * factors[:, :, None]).reshape(ROWS, BLOCKS * BLOCK)
+    data = encode(scaled, row, left + tl.arange(0, BLOCKS * BLOCK)[None, :], seed, SCHEME, NATIVE)
+    _store(Data, data, top, left, rows, padded, SCHEME)
+
+
+@triton.jit
+def _write_rows(
+    Data, Scales, Amax, tile, top, left, rows, padded, stride, seed, SCHEME: tl.constexpr, NATIVE: tl.constexpr
+):
+    row = top + tl.arange(0, tile.shape[0])[:, None]
+    amax = tl.load(Amax + row * stride, row < rows, 0)
+    scales, factors = float_scales(amax, amax, SCHEME)
+    tl.store(Scales + row * stride, scales, row < rows)
+    data = encode(tile * factors, row, left + tl.arange(0, tile.shape[1])[None, :], seed, SCHEME, NATIVE)
+    _store(Data, data, top, left, rows, padded, SCHEME)
+
+
+@triton.jit
+def _tensor_scales(Amax, Expected, group, SCHEME: tl.constexpr):
+    amax = tl.load(Amax + group)
+    target = amax
+    if Expected is not None:
+        expected = tl.load(Expected + group)
+        target = tl.where(expected > 0, expected, amax)
+    return float_scales(amax, target, SCHEME)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "out_rows", "groups", "row_stride", "block_stride", "row_stride_t", "block_stride_t"]
+)
+def _quantize_cast(
+    X, Grad, Moments, Means, Gain, Shift, Slots, Expected, Amax, RowMax, ColumnMax,
+    rows, columns, outputs, padded_rows, padded_columns, groups,
+    Seed, Data, Scales, DataT, ScalesT, out_rows, row_stride, block_stride, row_stride_t, block_stride_t,
+    SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
+):  # fmt: skip
+    top, left, row, live, group = _locate(
+        tl.program_id(0), Slots, rows, padded_rows, padded_columns, ROWS, COLUMNS, BAND
+    )
+    tile = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
+    seed = tl.zeros((1, 1), tl.uint32)
+    if SCHEME.stochastic:
+        seed += tl.load(Seed).to(tl.uint32, bitcast=True)
+    if SCHEME.scaling == "tensor":
+        scale, factor = _tensor_scales(Amax, Expected, group, SCHEME)
+        if Expected is not None:
+            tl.atomic_max(Amax + group, tl.max(magnitude_bits(tile)), sem="relaxed")
+        place, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
+        data = encode(tile * factor, place, column, seed, SCHEME, NATIVE)
+        if Data is not None:
+            _store(Data, data, top, left, out_rows, padded_columns, SCHEME)
+            tl.store(Scales + group, scale, tl.program_id(0) == 0)
+        if DataT is not None:
+            _store(DataT, data.T, left, top, columns, padded_rows, SCHEME)
+            tl.store(ScalesT + group, scale, tl.program_id(0) == 0)
+    elif SCHEME.scaling == "row":
+        if Data is not None:
+            _write_rows(Data, Scales, RowMax, tile, top, left, out_rows, padded_columns, 1, seed, SCHEME, NATIVE)
+        if DataT is not None:
+            _write_rows(
+                DataT, ScalesT + group, ColumnMax + group, tile.T, left, top, columns, padded_rows, groups,
+                seed ^ 0xFFFFFFFF, SCHEME, NATIVE,
+            )  # fmt: skip
+    else:
+        whole, whole_t = 0, 0
+        if SCHEME.scaling == "nv":
+            whole, whole_t = tl.load(Amax + group), tl.load(Amax + groups + group)
+        if Data is not None:
+            _write_blocks(
+                Data, Scales, tile, top, left, out_rows, padded_columns, row_stride, block_stride, whole, seed,
+                SCHEME, NATIVE,
+            )  # fmt: skip
+        if DataT is not None:
+            turned = tile.T
+            if SCHEME.hadamard:
+                turned = hadamard(turned, X.dtype.element_ty)
+            _write_blocks(
+                DataT, ScalesT, turned, left, top, columns, padded_rows, row_stride_t, block_stride_t, whole_t,
+                seed ^ 0xFFFFFFFF, SCHEME, NATIVE,
+            )  # fmt: skip
+
+
+@triton.jit
+def _quantize_tensor_scales(Amax, Expected, Scales, ScalesT, SCHEME: tl.constexpr):
+    """For what the cast cannot know: a NaN in another of its tiles under delayed scaling, or a group with no tile."""
+    scale, _ = _tensor_scales(Amax, Expected, tl.program_id(0), SCHEME)
+    tl.store(Scales + tl.program_id(0), scale)
+    tl.store(ScalesT + tl.program_id(0), scale)
+
+
+def _tiling(scheme: Scheme, measuring: bool, derived: bool) -> dict[str, int]:
+    if scheme.scaling == "block":
+        return {"ROWS": 128, "COLUMNS": 128, "BAND": 1, "num_warps": 8}
+    if scheme.scaling in ("mx", "nv"):
+        return {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4}
+    if measuring:
+        return {"ROWS": 32, "COLUMNS": 256, "BAND": 1, "num_warps": 4}
+    return {"ROWS": 64, "COLUMNS": 128, "BAND": 2, "num_warps": 4}
+
+
+def quantize_tiles(
+    x: Tensor, activation_key: str, grad: Tensor | None, moments: Tensor | None, gain: Tensor | None,
+    shift: Tensor | None, known_amax: Tensor | None, scheme_key: str, rowwise: bool, columnwise: bool,
+    seed: Tensor | None, expected: Tensor | None, slots: Tensor | None, groups: int,
+    data: Tensor, scales: Tensor, data_t: Tensor, scales_t: Tensor, amax: Tensor,
+) -> None:  # fmt: skip
+    scheme, activation = scheme_of(scheme_key), activation_of(activation_key) if activation_key else None
+    rows, columns = Source(x, activation, grad).shape
+    out_rows = rows if slots is None else len(slots) * SLOT
+    padded_rows, padded_columns = scheme.padded(out_rows), scheme.padded(columns)
+    whole = row_max = column_max = None
+    measures = scheme.scaling in ("tensor", "row", "nv")
+    if scheme.scaling == "row":
+        row_max, column_max = x.new_zeros(padded_rows + columns * groups, dtype=torch.int32).split(
+            [padded_rows, columns * groups]
+        )
+    elif measures:
+        measures = known_amax is None or slots is not None or scheme.hadamard
+        whole = (amax.zero_() if measures or known_amax is None else amax.copy_(known_amax)).view(torch.int32)
+    expected = None if expected is None else expected.view(torch.int32)
+    means = moments[1] if moments is not None and moments.shape[0] == 2 else None
+    grad, gain, shift = (None if part is None else part.contiguous() for part in (grad, gain, shift))
+    shared = (
+        x.contiguous(), grad, moments, means, gain, shift, slots, expected, whole, row_max, column_max,
+        rows, columns, columns if grad is None else grad.shape[1], padded_rows, padded_columns, groups,
+    )  # fmt: skip
+
+    def grid(tile: dict[str, int]) -> tuple[int]:
+        return (-(-padded_rows // tile["ROWS"]) * -(-padded_columns // tile["COLUMNS"]),)
+
+    if measures:
+        tile = _tiling(scheme, True, activation is not None)
+        _quantize_measure[grid(tile)](*shared, scheme, activation, **tile)
+    sparse = slots is not None or not (rows and columns)  # some scales have no tile to write them
+    if sparse and scheme.scaling == "row":
+        scales.fill_(1), scales_t.fill_(1)
+    outputs = (*((data, scales) if rowwise else (None, None)), *((data_t, scales_t) if columnwise else (None, None)))
+    strides = (*scales.stride(), *scales_t.stride()) if scheme.block else (0, 0, 0, 0)
+    native = scheme.element in ("e4m3", "e5m2") and not scheme.stochastic and hardware.casts_to_fp8(x.device)
+    tile = _tiling(scheme, False, activation is not None)
+    _quantize_cast[grid(tile)](*shared, seed, *outputs, out_rows, *strides, scheme, activation, native, **tile)
+    if scheme.scaling == "tensor" and (sparse or expected is not None):
+        _quantize_tensor_scales[(groups,)](whole, expected, scales, scales_t, scheme, num_warps=1)

@@ -1,0 +1,65 @@
+"""The activations of feed-forward layers."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from halfstep.errors import InputError, did_you_mean
+
+# Each name's function, and whether a second input multiplies it. `quick` is x * sigmoid(alpha * x).
+_ACTIVATIONS = {
+    "silu": ("silu", False),
+    "swiglu": ("silu", True),
+    "clamped_swiglu": ("quick", True),
+    "gelu": ("gelu", False),
+    "geglu": ("gelu", True),
+    "qgelu": ("quick", False),
+    "qgeglu": ("quick", True),
+    "relu": ("relu", False),
+    "reglu": ("relu", True),
+    "srelu": ("squared_relu", False),
+    "sreglu": ("squared_relu", True),
+}
+ACTIVATIONS = tuple(_ACTIVATIONS)
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    halves: bool = False  # all gates come before all ups; otherwise they alternate
+    limit: float = 7.0  # of `clamped_swiglu`
+    alpha: float = 1.702
+
+    def __post_init__(self) -> None:
+        if self.name not in _ACTIVATIONS:
+            known = ", ".join(ACTIVATIONS)
+            hint = did_you_mean(str(self.name), ACTIVATIONS)
+            raise InputError(f"There is no activation {self.name!r}; there are {known}.{hint}")
+        if not (0 < self.limit < math.inf and 0 < self.alpha < math.inf):
+            raise InputError(f"limit and alpha must be finite and above 0, not {self.limit} and {self.alpha}.")
+
+    @property
+    def function(self) -> str:
+        return _ACTIVATIONS[self.name][0]
+
+    @property
+    def gated(self) -> bool:
+        return _ACTIVATIONS[self.name][1]
+
+    @property
+    def clamped(self) -> bool:
+        return self.name == "clamped_swiglu"
+
+    @property
+    def key(self) -> str:
+        """Ops take text, not objects."""
+        return f"{self.name} {int(self.halves)} {self.limit} {self.alpha}"
+
+
+@cache
+def activation_of(key: str) -> Activation:
+    name, halves, limit, alpha = key.split()
+    return Activation(name, halves == "1", float(limit), float(alpha))
+
+
+SWIGLU = Activation("swiglu")

@@ -1,0 +1,44 @@
+"""Which layers of a model a precision recipe applies to."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from halfstep.errors import InputError, did_you_mean
+from halfstep.spec.config import PrecisionConfig
+from halfstep.spec.model import ModelSpec
+from halfstep.spec.weights import weight_table
+
+HEAD = "head"
+
+
+def quantized_layers(config: PrecisionConfig, model: ModelSpec) -> list[str]:
+    """Names such as `blocks.0.mixer.qkv`, and `head`."""
+    if config.recipe == "none":
+        return []
+    matrices = [weight.name for weight in weight_table(model) if weight.columns and weight.name.startswith("blocks.")]
+    names = [name.removesuffix(".weight") for name in matrices]
+    inner = range(config.first_blocks, len(model.blocks) - config.last_blocks)
+    chosen = [name for name in without(names, config.exclude, "precision.exclude") if int(name.split(".")[1]) in inner]
+    if not chosen and not config.head:
+        raise InputError(
+            f"precision.recipe={config.recipe} applies to no layer: precision.first_blocks, precision.last_blocks and "
+            f"precision.exclude leave out all {len(model.blocks)} blocks."
+        )
+    return chosen + [HEAD] * config.head
+
+
+def without(names: Sequence[str], patterns: Iterable[str], argument: str) -> list[str]:
+    """The names that no pattern matches. A pattern that matches none of them is an error."""
+    kept = list(names)
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            hint = did_you_mean(pattern, {part for name in names for part in (name, *name.split("."))})
+            known = f" The layers have names such as {', '.join(names[:4])}." if names else ""
+            raise InputError(f"{argument}: {pattern!r} matches no layer.{hint or known}")
+        kept = [name for name in kept if not matches(name, pattern)]
+    return kept
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A glob for any run of whole parts of a dotted name: `blocks.0`, `mixer.out` or `*_proj`."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

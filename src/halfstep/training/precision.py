@@ -1,0 +1,57 @@
+"""Applies a run's precision recipe to its model."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from halfstep.models.decoder import Decoder
+from halfstep.nn import delayed
+from halfstep.spec.config import PrecisionConfig
+from halfstep.spec.policy import quantized_layers
+
+HISTORY = "amax_history"
+
+
+class Quantization:
+    def __init__(self, model: Decoder, config: PrecisionConfig) -> None:
+        layers, self._device = model.gemm_layers(), model.device
+        self.layers = {name: layers[name] for name in quantized_layers(config, model.spec)}
+        recipe = config.as_recipe()
+        for layer in self.layers.values():
+            layer.set_recipe(recipe)
+        self._draws = recipe is not None and bool(recipe.stochastic_rounding)
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint keeps. A run that resumes under another recipe starts without it."""
+        return {
+            f"{name}.{HISTORY}": one.amax_history for name, one in self.layers.items() if one.amax_history is not None
+        }
+
+    def restore(self, stored: Mapping[str, torch.Tensor]) -> None:
+        for name, layer in self.layers.items():
+            if layer.amax_history is not None and f"{name}.{HISTORY}" in stored:
+                layer.load_state_dict({HISTORY: stored[f"{name}.{HISTORY}"]}, strict=False)
+
+    @contextmanager
+    def seeded(self, seed: int, step: int) -> Iterator[None]:
+        """Makes stochastic rounding a function of the seed and the step, and then restores torch's generator."""
+        if not self._draws:
+            yield
+            return
+        cuda = self._device.type == "cuda"
+        generator = torch.cuda.default_generators[self._device.index] if cuda else torch.default_generator
+        before = generator.get_state()
+        generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/rounding/{step}".encode()).digest()[:7]))
+        try:
+            yield
+        finally:
+            generator.set_state(before)
+
+    def after_update(self) -> None:
+        """The one time in a step that weights are quantized."""
+        delayed.advance(self.layers.values())
+        for layer in self.layers.values():
+            layer.requantize()
