@@ -53,10 +53,9 @@ def test_a_terminal_gets_a_live_bar(monkeypatch, encoding, bar):
 def test_text_above_the_bar_is_literal_and_unwrapped(monkeypatch):
     written = on_terminal(monkeypatch, "utf-8")
     text = "[bold]a[/oops] :smile: " + "long/path " * 30 + "end"
-    with TrainingProgress(4, 1) as progress:
-        progress.say(text)
+    with TrainingProgress(4, 1):
         say(text)
-    assert written.getvalue().decode().count(text + "\n") == 2
+    assert written.getvalue().decode().count(text + "\n") == 1
 
 
 def test_control_characters_are_spelled_out(capsys):

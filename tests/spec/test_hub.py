@@ -73,19 +73,20 @@ def test_only_what_is_asked_for_is_fetched_and_only_a_download_draws_a_bar(serve
     assert (fetch("model*") / "model.safetensors").read_bytes() == b"weights"
 
 
-def test_a_silent_hub_is_given_up_on_and_the_cache_serves(server, monkeypatch):
+def test_a_silent_hub_is_given_up_on_and_the_cache_serves(server, monkeypatch, capsys):
     folder = fetch()
     monkeypatch.setattr(hub, "_PATIENCE_SECONDS", 0.1)
     server.answering.clear()
-    assert fetch() == folder
+    assert fetch() == fetch() == folder
+    assert capsys.readouterr().err.count(f"did not answer for team/model, so the earlier download in {folder}") == 1
     with pytest.raises(InputError, match=r"team/other is not a folder, and the Hub did not give it: .*timed out"):
         fetch(source="team/other")
 
 
-def test_offline(server, monkeypatch):
+def test_offline(server, monkeypatch, capsys):
     folder = fetch()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert fetch() == folder
+    assert fetch() == folder and "did not answer" not in capsys.readouterr().err
     with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         fetch(source="team/other")
 

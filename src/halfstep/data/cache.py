@@ -20,6 +20,7 @@ from typing import Any
 
 from halfstep.data.progress import progress_bar
 from halfstep.errors import InputError
+from halfstep.spec.files import cache_folder
 
 FORMAT_VERSION = 1
 """Raise it with any change to what an entry holds, or to the tokens that the same file gives."""
@@ -59,8 +60,7 @@ def stamp(paths: Sequence[Path]) -> str | None:
 
 class Cache:
     def __init__(self, folder: str | None, notes: list[str], show_progress: bool) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "halfstep")
-        self.root = Path(folder or default).expanduser() / f"v{FORMAT_VERSION}"
+        self.root = Path(folder or cache_folder()).expanduser() / f"v{FORMAT_VERSION}"
         self.notes = notes
         self.show_progress = show_progress
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import InputError
+from halfstep.spec.files import read_json
 from halfstep.spec.hub import fetch
 
 _KEY = "data.tokenizer"
@@ -97,14 +98,14 @@ class _JsonTokenizer(Tokenizer):
         super().__init__(files)
 
     def _find_end_of_text(self, folder: Path, settings: dict[str, Any]) -> int:
-        named = settings.get("eos_token") or _read_json(folder / "special_tokens_map.json").get("eos_token")
+        named = settings.get("eos_token") or _optional_json(folder / "special_tokens_map.json").get("eos_token")
         if named:
             token = named.get("content") if isinstance(named, dict) else named
             found = self._backend.token_to_id(str(token))
             if found is None:
                 raise InputError(f"{_KEY}: the eos_token of {folder}, {token!r}, is not in its vocabulary.")
             return int(found)
-        found = _read_json(folder / "config.json").get("eos_token_id")
+        found = _optional_json(folder / "config.json").get("eos_token_id")
         found = found[0] if isinstance(found, list) and found else found
         if not isinstance(found, int) or not 0 <= found < 2**32 or self._backend.id_to_token(found) is None:
             raise InputError(f'{_KEY}: {folder} names no end-of-text token. Set "eos_token" in its {_SETTINGS}.')
@@ -130,10 +131,10 @@ def load_tokenizer(source: str) -> Tokenizer:
     if not (folder / _SPEC).is_file():
         raise InputError(f"{_KEY}: {source} has no {_SPEC}. Set {_KEY} to bytes, or to a folder or Hub id with one.")
     files = {path.relative_to(folder).as_posix(): _read(path) for name in _FILES for path in folder.glob(name)}
-    spec = _read_json(folder / _SPEC)
+    spec = _optional_json(folder / _SPEC)
     if spec == _bytes_spec():
         return _ByteTokenizer(files)
-    return _JsonTokenizer(folder, files, spec, _read_json(folder / _SETTINGS))
+    return _JsonTokenizer(folder, files, spec, _optional_json(folder / _SETTINGS))
 
 
 def _as_transformers_runs_it(spec: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -182,16 +183,9 @@ def _read(path: Path) -> bytes:
         raise InputError(f"{_KEY}: cannot read {path}: {error.strerror}.") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _optional_json(path: Path) -> dict[str, Any]:
     """Empty for a file that does not exist."""
-    content = _read(path) if path.exists() else b"{}"
-    try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{_KEY}: {path} is not valid JSON: {error}") from error
-    if not isinstance(parsed, dict):
-        raise InputError(f"{_KEY}: {path} must hold a JSON object.")
-    return parsed
+    return read_json(path, _KEY) if path.exists() else {}
 
 
 def _json_bytes(value: dict[str, Any]) -> bytes:

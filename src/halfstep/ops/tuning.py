@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.spec.files import cache_folder
 
 Choice = TypeVar("Choice", bound=tuple[int, ...])
 
@@ -25,8 +26,7 @@ def autotune(cache_dir: str | os.PathLike[str] | None = None) -> Iterator[None]:
 
     The winners are kept in `cache_dir`, by default `halfstep/tiles` in the user's cache folder.
     """
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "halfstep", "tiles")
-    folder = Path(cache_dir or default).expanduser()
+    folder = Path(cache_dir or cache_folder() / "tiles").expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     _folders.append(folder)
     try:

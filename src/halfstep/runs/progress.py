@@ -73,9 +73,6 @@ class TrainingProgress:
             live, _live = _live, None
             live.stop()
 
-    def say(self, text: str) -> None:
-        say(text)
-
     def update(self, record: Mapping[str, Any]) -> None:
         step, now = record["step"], monotonic()
         self._started = self._started or (step, now)

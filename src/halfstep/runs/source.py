@@ -1,7 +1,6 @@
 """What `model.source` names: a preset, a run, or a Hugging Face model. Weights are not touched until asked for."""
 
 import hashlib
-import json
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +13,7 @@ from halfstep.runs.folder import RunFolder
 from halfstep.spec.architecture import first_layers, read_architecture
 from halfstep.spec.config import ModelConfig
 from halfstep.spec.families import Family
+from halfstep.spec.files import read_json
 from halfstep.spec.hub import fetch
 from halfstep.spec.model import ModelSpec
 from halfstep.spec.presets import BYTE_PRESETS, PRESETS
@@ -52,7 +52,7 @@ class ModelSource:
             if os.path.lexists(folder / single):
                 return [_whole(folder / single)]
             if (index := folder / f"{single}.index.json").exists():
-                homes = _read_json(index).get("weight_map")
+                homes = read_json(index).get("weight_map")
                 if not (isinstance(homes, dict) and homes and all(isinstance(name, str) for name in homes.values())):
                     raise InputError(f"{index} needs a weight_map from each tensor's name to its file's.")
                 return [_whole(folder / name) for name in dict.fromkeys(homes.values())]
@@ -99,7 +99,7 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
             lacks = "checkpoint yet" if RunFolder(folder).config_file.exists() else "config.json and no checkpoint"
             raise InputError(f"{key}: {name} has no {lacks}.{_model_nearby(folder)}")
         kind, name = ("folder", str(path.resolve())) if path.is_dir() else ("hub", name)
-        hf_config = _read_json(folder / "config.json")
+        hf_config = read_json(folder / "config.json")
         # Weights in a form that we do not read must end in an error, not in a random model.
         has_weights = kind == "hub" or any(
             file.suffix in _OTHER_WEIGHTS or file.name.endswith(".index.json") for file in folder.iterdir()
@@ -140,20 +140,8 @@ def _whole(path: Path) -> Path:
 
 
 def _read_generation_config(path: Path) -> dict[str, Any]:
-    content = _read_json(path)
+    content = read_json(path)
     ends = content.get("eos_token_id")
     if ends is not None and not all(type(token) is int for token in (ends if isinstance(ends, list) else [ends])):
         raise InputError(f"{path}: eos_token_id must be a token's id or a list of them, not {ends!r}.")
-    return content
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object.")
     return content

@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 
 from halfstep.errors import InputError, did_you_mean
@@ -46,9 +48,12 @@ def _download(source: str, patterns: list[str]) -> Path:
 
     try:
         listing = hub.HfApi().model_info(source, timeout=_PATIENCE_SECONDS)
-    except Exception:  # Whatever keeps the Hub from answering, an earlier download serves; without one it is an error.
+    except Exception as error:  # Whatever keeps the Hub from answering, an earlier download serves, if there is one.
         with suppress(FileNotFoundError):
-            return from_cache(None)
+            folder = from_cache(None)
+            if not isinstance(error, hub.errors.OfflineModeIsEnabled):  # which asks for just this
+                _note_earlier_download(source, folder)
+            return folder
         raise
     names = [file.rfilename for file in listing.siblings or ()]
     wanted = [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
@@ -56,6 +61,11 @@ def _download(source: str, patterns: list[str]) -> Path:
         with suppress(FileNotFoundError):
             return from_cache(listing.sha)  # which draws no progress bar
     return Path(hub.snapshot_download(source, allow_patterns=patterns))
+
+
+@cache  # a model's config, weights and tokenizer are fetched apart
+def _note_earlier_download(source: str, folder: Path) -> None:
+    print(f"The Hub did not answer for {source}, so the earlier download in {folder} is used.", file=sys.stderr)
 
 
 def _why_not(error: Exception) -> str:

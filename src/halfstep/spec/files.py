@@ -1,0 +1,27 @@
+"""The user's cache folder, and the JSON files of a model's folder."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from halfstep.errors import InputError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "halfstep").expanduser()
+
+
+def read_json(path: Path, key: str | None = None) -> dict[str, Any]:
+    """`key` is the setting that led to the file, for the message."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        fault = f"cannot be read: {error.strerror}"
+    except (ValueError, RecursionError) as error:
+        fault = f"is not valid JSON: {error}"
+    else:
+        if isinstance(content, dict):
+            return content
+        fault = "must hold a JSON object"
+    raise InputError(f"{key}: {path} {fault}." if key else f"{path} {fault}.")
