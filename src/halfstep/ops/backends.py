@@ -1,7 +1,9 @@
 """Chooses what an op runs on, and keeps the record that a run's summary shows."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from torch import Tensor
@@ -69,6 +71,18 @@ def wide(tensor: Tensor) -> Tensor:
 def forget() -> None:
     used.clear()
     passed_over.clear()
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is no part of the run."""
+    before = deepcopy((used, passed_over))
+    try:
+        yield
+    finally:
+        forget()
+        used.update(before[0])
+        passed_over.update(before[1])
 
 
 def record() -> dict[str, dict[str, list[str]]]:

@@ -239,6 +239,19 @@ class LogConfig(Section):
     """Also send metrics to this Weights & Biases project. Needs `halfstep[wandb]`."""
     profile_step: Annotated[Count, Field(ge=1)] | None = None
     """Profile this step into `profile/` in the run folder: a Chrome trace and a table of kernels."""
+    numerics_every: Count = Field(default=0, ge=0)
+    """Steps between records of the [numerics monitor](numerics.md); the first and the last too, unless this is 0."""
+    numerics_recipes: Patterns = ()
+    """Recipes whose error the monitor measures on every layer, beside the one in use."""
+
+    @model_validator(mode="after")
+    def _recipes_are_monitored(self) -> Self:
+        for name in self.numerics_recipes:
+            if name not in RECIPES:
+                raise ValueError(f"log.numerics_recipes takes {', '.join(RECIPES)}, not {name!r}")
+        if self.numerics_recipes and not self.numerics_every:
+            raise ValueError("log.numerics_recipes needs log.numerics_every")
+        return self
 
 
 class Config(Section):

@@ -4,7 +4,7 @@ When the result is a sum, each token's share of the gradient is known before the
 then turns a chunk of logits into its gradient in place, and the head costs three GEMMs, with none repeated.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -71,23 +71,32 @@ def linear_cross_entropy(
 
 
 def backward_cross_entropy(
-    hidden_TD: Tensor, weight: GemmWeight, labels_T: Tensor, share: float, objective: Objective, backend: str
+    hidden_TD: Tensor,
+    weight: GemmWeight,
+    labels_T: Tensor,
+    share: float,
+    objective: Objective,
+    backend: str,
+    watch: Callable[[Tensor, Tensor], None] | None = None,
 ) -> Tensor:
     """Runs the backward pass of `share * sum of losses` now, and returns the sum of the plain cross entropies.
 
     Being no autograd function, it can add the head's gradient straight into `.grad`, with no buffer of that size.
+    `watch` is shown each chunk's hidden states and logits, as a forward hook on the head would be.
     """
     assert weight.master is not None
     kernels = use_triton("linear_cross_entropy", backend, hidden_TD)
     shares_T = hidden_TD.new_full(labels_T.shape, share, dtype=torch.float32)
-    if kernels and isinstance(weight.value, Tensor):
+    if kernels and isinstance(weight.value, Tensor) and watch is None:
         with torch.no_grad():
             _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, weight.master.grad)
         hidden_TD.backward(grad_TD)
         return plain_T.sum()
     leaf_TD, total = hidden_TD.detach().requires_grad_(), hidden_TD.new_zeros((), dtype=torch.float32)
     for rows in _chunks(hidden_TD, weight.master, "triton" if kernels else "reference"):
-        logits = linear(leaf_TD[rows], weight, None, backend)
+        logits = linear(chunk_TD := leaf_TD[rows], weight, None, backend)
+        if watch is not None:
+            watch(chunk_TD, logits)
         if kernels:
             _, plain = cross_entropy_rows(logits.detach(), labels_T[rows], shares_T[rows], *objective)
             logits.backward(logits.detach())
@@ -95,6 +104,7 @@ def backward_cross_entropy(
             losses, plain = _from_logits(logits, labels_T[rows], objective)
             (losses.sum() * share).backward()
         total += plain.detach().sum()
+        del logits  # or two chunks would live at once
     hidden_TD.backward(leaf_TD.grad)
     return total
 
