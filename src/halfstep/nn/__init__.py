@@ -1,6 +1,7 @@
 """Layers for any PyTorch model, with GEMMs in FP8 or FP4 by `recipe=`. docs/layers.md describes them."""
 
 from halfstep.nn.delayed import update_scales
+from halfstep.nn.graphs import capture
 from halfstep.nn.linear import Linear
 from halfstep.nn.matrix import backward_dw
 from halfstep.nn.mlp import GatedMLP
@@ -15,5 +16,6 @@ __all__ = [
     "RMSNorm",
     "Recipe",
     "backward_dw",
+    "capture",
     "update_scales",
 ]
