@@ -38,7 +38,7 @@ def launched_kernels():
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_within_the_chips_limits(arch):
-    binaries = compiled(arch, "layers", "attention", "decode", "quantizers")
+    binaries = compiled(arch, "layers", "attention", "decode", "quantizers", "gemms")
     absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
     absent += ("_attention_amax", "_attention_quantize") * (arch == "gfx1100")  # it has no FP8
     expected = {name for name in launched_kernels() if not name.startswith(absent)}

@@ -64,6 +64,12 @@ def has_fp8(device: torch.device) -> bool:
     return arch in ("cpu", "sm89", "gfx942", "gfx950") or arch.startswith("gfx12") or nvidia_generation(device) >= 9
 
 
+@torch.compiler.assume_constant_result
+def has_microscaling(device: torch.device, scaling: str) -> bool:
+    """Whether the tensor cores apply the block scales of `mx` or `nv` themselves."""
+    return nvidia_generation(device) == 10 or (scaling == "mx" and chip(device).arch == "gfx950")
+
+
 def casts_to_fp8(device: torch.device) -> bool:
     """Whether quantizers may leave rounding to the chip. On AMD, where no one has checked its bytes, they do not."""
     return has_fp8(device) and not chip(device).arch.startswith("gfx")

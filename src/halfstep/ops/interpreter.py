@@ -1,6 +1,7 @@
 """Repairs Triton's interpreter, under which the kernels would otherwise give wrong results with no error.
 
 It truncates when it narrows a float, multiplies BF16 as raw bits, and cannot take a loop's bound from a tensor.
+It also lacks the FNUZ formats, and a block-scaled product that takes NVFP4.
 """
 
 from functools import cache
@@ -17,7 +18,10 @@ _TYPES = {
     tl.bfloat16: torch.bfloat16,
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e5: torch.float8_e5m2,
+    tl.float8e4b8: torch.float8_e4m3fnuz,
+    tl.float8e5b16: torch.float8_e5m2fnuz,
 }
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
 @cache
@@ -40,10 +44,32 @@ def repair() -> None:
             return handle
         return interpreter.TensorHandle(rounded(handle.data, handle.dtype, tl.float32).view(np.float32), tl.float32)
 
+    def scaled(rows: Any, scales: Any) -> Any:
+        values = rows
+        if rows.dtype == np.uint8:
+            values = _E2M1[np.stack([rows & 15, rows >> 4], -1).reshape(len(rows), -1)]
+        factors = widened(scales).data
+        if factors.dtype == np.uint8:
+            factors = np.where(factors == 255, np.nan, np.exp2(factors - 127.0))
+        return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+
+    def dot_scaled(_: Any, a: Any, a_scales: Any, __: Any, b: Any, b_scales: Any, *rest: Any) -> Any:
+        *_, a_packed_along_depth, b_packed_along_depth, total = rest
+        assert a_packed_along_depth and b_packed_along_depth
+        product = scaled(widened(a).data, a_scales) @ scaled(widened(b).data.T, b_scales).T
+        return interpreter.TensorHandle((total.data + product).astype(np.float32), tl.float32)
+
     def patch_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_types(language: Any, scope: Any) -> None:
+        patch_core(language, scope)
+        to_ir = language.dtype.to_ir
+        scope.set_attr(language.dtype, "to_ir", lambda self, ir: self if self.is_fp8() else to_ir(self, ir))
+
+    patch_core, interpreter._patch_lang_core = interpreter._patch_lang_core, patch_types
     interpreter._convert_float = rounded
     interpreter._patch_lang_tensor = patch_index
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_dot_scaled = dot_scaled

@@ -40,7 +40,7 @@ def reference(left: Quantized, right: Quantized) -> Tensor:
 
 def _choose(left: Quantized, right: Quantized, dtype: torch.dtype, backend: str, biased: bool) -> str:
     like = left.data
-    refusals = {"triton": backends.triton_refusal(like, dtype)}
+    refusals = {"triton": triton_gemm.refusal(like, dtype)}
     if cublas_gemm.takes_scaling(like.device, left.scheme):
         refusals = {"cublas": cublas_gemm.refusal(left, right, dtype, biased), **refusals}
     op = f"matmul {right.scheme.family}"
