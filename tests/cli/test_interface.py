@@ -29,7 +29,7 @@ SECTIONS = {
     "optim": "name lr min_lr warmup_steps schedule decay_steps weight_decay betas eps clip moments",
     "precision": "dtype recipe",
     "checkpoint": "every keep",
-    "log": "tensorboard wandb profile_step",
+    "log": "tensorboard wandb profile_step numerics_every numerics_recipes",
 }
 PUBLIC = {
     "halfstep": "InputError RunError load_config load_model ops train",
