@@ -46,7 +46,7 @@ class Linear(Matrix, nn.Linear):
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether `layer` may be fused with its neighbours: nothing has wrapped it, replaced it or hooked into it."""
-    return type(layer) is Linear and not is_watched(layer)
+    return type(layer).forward is Linear.forward and not is_watched(layer)
 
 
 def takes_pending(layer: nn.Module) -> bool:

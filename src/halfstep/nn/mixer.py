@@ -1,6 +1,7 @@
 """The attention mixer, and what it must know of the tokens that it mixes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from halfstep import ops
 from halfstep.nn.linear import Linear
 from halfstep.nn.norm import RMSNorm
 from halfstep.ops.quantize.source import Pending
-from halfstep.ops.rotary import split_and_rope
+from halfstep.ops.rotary import split_and_rope, split_heads
 from halfstep.spec.model import AttentionSpec
 
 
@@ -45,36 +46,67 @@ class KVCache:
 class Rotary(nn.Module):
     """Positions to the cosines and sines that all the layers of one kind share."""
 
-    frequency_bits: Tensor
+    frequencies: Tensor
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
-        # Kept as integers, so that `model.to(torch.bfloat16)` cannot round them.
-        frequencies = torch.tensor(spec.rope.frequencies(spec.head_dim))
-        self.register_buffer("frequency_bits", frequencies.view(torch.int32), persistent=False)
-        self.amplitude = spec.rope.amplitude
+        self.spec, self.amplitude = spec, spec.rope.amplitude
+        self._place(torch.get_default_device())
+
+    def _place(self, device: torch.device) -> None:
+        """Never on the meta device: no state dict would bring the values back."""
+        values = self.spec.rope.frequencies(self.spec.head_dim)
+        frequencies = torch.tensor(values, device="cpu" if device.type == "meta" else device)
+        self.register_buffer("frequencies", frequencies, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to(torch.bfloat16)` must not round the frequencies, nor `to_empty` lose them."""
+        if (device := fn(self.frequencies).device) != self.frequencies.device:
+            self._place(device)
+        return self
 
     def forward(self, positions_T: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions_T[:, None] * self.frequency_bits.view(torch.float32)
+        angles = positions_T[:, None] * self.frequencies.to(positions_T.device)
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 
-class AttentionMixer(nn.Module):
-    def __init__(self, spec: AttentionSpec, hidden: int, eps: float, backend: str) -> None:
+class Projections(nn.Module):
+    """The weights around attention, which the trainer's mixer and the public layer share."""
+
+    def __init__(
+        self, features: int, heads: int, kv_heads: int, head_dim: int, biases: tuple[bool, bool], qk_norm: bool,
+        eps: float, backend: str, device: torch.device | str | None = None, dtype: torch.dtype | None = None,
+        **gemms: Any,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.qkv = Linear(hidden, spec.qkv_width, spec.qkv_bias, backend=backend)
-        self.q_norm = RMSNorm(spec.head_dim, eps, backend=backend) if spec.qk_norm else None
-        self.k_norm = RMSNorm(spec.head_dim, eps, backend=backend) if spec.qk_norm else None
-        self.out = Linear(spec.heads * spec.head_dim, hidden, spec.out_bias, backend=backend)
-        self.spec, self.eps, self.backend = spec, eps, backend
+        placing: dict[str, Any] = {"device": device, "dtype": dtype, "backend": backend}
+        self.qkv = Linear(features, (heads + 2 * kv_heads) * head_dim, biases[0], **placing, **gemms)
+        self.q_norm = RMSNorm(head_dim, eps, **placing) if qk_norm else None
+        self.k_norm = RMSNorm(head_dim, eps, **placing) if qk_norm else None
+        self.out = Linear(heads * head_dim, features, biases[1], **placing, **gemms)
+        self.heads, self.kv_heads, self.head_dim, self.eps, self.backend = heads, kv_heads, head_dim, eps, backend
+
+    def project(self, x_TD: Tensor | Pending, angles: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Q, K and V, each `[T, H, head_dim]`."""
+        qkv_THD = self.qkv(x_TD).unflatten(1, (self.heads + 2 * self.kv_heads, self.head_dim))
+        if angles is not None:
+            q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
+            return split_and_rope(qkv_THD, self.kv_heads, *angles, q_weight, k_weight, self.eps, self.backend)
+        q, k, v = split_heads(qkv_THD, self.kv_heads)
+        return (q, k, v) if self.q_norm is None or self.k_norm is None else (self.q_norm(q), self.k_norm(k), v)
+
+
+class AttentionMixer(Projections):
+    def __init__(self, spec: AttentionSpec, hidden: int, eps: float, backend: str) -> None:
+        biases = spec.qkv_bias, spec.out_bias
+        super().__init__(hidden, spec.heads, spec.kv_heads, spec.head_dim, biases, spec.qk_norm, eps, backend)
+        self.spec = spec
 
     def forward(
         self, x_TD: Tensor | Pending, documents: Documents, angles: tuple[Tensor, Tensor], cache: KVCache | None
     ) -> Tensor:
         spec = self.spec
-        qkv_THD = self.qkv(x_TD).unflatten(1, (-1, spec.head_dim))
-        q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        q, k, v = split_and_rope(qkv_THD, spec.kv_heads, *angles, q_weight, k_weight, self.eps, self.backend)
+        q, k, v = self.project(x_TD, angles)
         if documents.cu_seqlens is None:
             q, k, v = (heads.unflatten(0, (-1, documents.longest)) for heads in (q, k, v))
         window = (spec.window - 1 if spec.window else -1, 0)
@@ -91,4 +123,4 @@ class AttentionMixer(nn.Module):
             )
         else:
             mixed = cache.attend(q, k, v, window, self.backend)
-        return self.out(mixed.reshape(qkv_THD.shape[0], -1))
+        return self.out(mixed.reshape(-1, spec.heads * spec.head_dim))

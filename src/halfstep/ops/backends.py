@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.ops.modes import exporting
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -27,7 +28,9 @@ def choose(op: str, requested: str, like: Tensor, refusals: Mapping[str, str | N
 
 def pick(op: str, requested: str, on_gpu: bool, refusals: Mapping[str, str | None]) -> str:
     """`choose`, for an op that notes its choice in words of its own."""
-    if requested == "auto":
+    if exporting():  # ONNX has none of our kernels
+        chosen = "reference"
+    elif requested == "auto":
         chosen = "reference"
         for name, refusal in refusals.items():
             # The interpreter is for tests: it runs only when asked for by name.

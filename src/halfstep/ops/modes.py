@@ -1,4 +1,4 @@
-"""How ops meet autograd and autocast."""
+"""How ops meet autograd, autocast and the ONNX exporter."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +27,11 @@ def leave_unused_gradients_none(ctx: Any) -> None:
     """Or autograd would fill a tensor with zeros for each output that nothing differentiates."""
     if not torch.compiler.is_compiling():
         ctx.set_materialize_grads(False)
+
+
+def exporting() -> bool:
+    """Whether `torch.onnx.export` is tracing. The first test is the cheap one."""
+    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
 def autocast_input(x: Tensor) -> Tensor:

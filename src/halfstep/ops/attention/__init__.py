@@ -10,8 +10,9 @@ from halfstep.ops.attention import builtin, fused
 from halfstep.ops.attention import fp8 as quantization
 from halfstep.ops.attention.call import FP8_TYPES, Call, check_bounds, check_numbers, check_tensors, fitted, read_window
 from halfstep.ops.attention.dropout import draw_seed
+from halfstep.ops.attention.exported import exported_attention
 from halfstep.ops.attention.reference import reference
-from halfstep.ops.modes import autocast_input, without_autocast
+from halfstep.ops.modes import autocast_input, exporting, without_autocast
 
 
 def attention(
@@ -59,7 +60,8 @@ def attention(
         sequences = q.shape[0]
     (_, longest_q, heads, head_dim), (_, longest_k, kv_heads, _) = q.shape, k.shape
     # A bound that hides nothing is dropped, so that more backends can take the call.
-    left, right = left if 0 <= left < longest_k - 1 else -1, right if 0 <= right < longest_q - 1 else -1
+    if not exporting():  # a graph will meet other lengths
+        left, right = left if 0 <= left < longest_k - 1 else -1, right if 0 <= right < longest_q - 1 else -1
     scale = head_dim**-0.5 if scale is None else scale
     check_numbers(scale, softcap, dropout)
 
@@ -100,6 +102,8 @@ def _run(
     deterministic: bool, with_lse: bool, with_peaks: bool, backend: str,
 ) -> tuple[Tensor, Any, Any]:  # fmt: skip
     (q, k, v), extras = raw, with_lse or with_peaks
+    if exporting():
+        return exported_attention(q, k, v, call)
     out_dtype = torch.bfloat16 if inputs[0].dtype in FP8_TYPES else inputs[0].dtype
     portable = fused.portable_refusal(q, out_dtype)
     refusals = {

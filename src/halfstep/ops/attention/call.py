@@ -83,7 +83,8 @@ def check_bounds(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor | None) -> tup
         for bounds, rows in ((cu_q, q.shape[0]), (cu_k, k.shape[0])):
             if bounds[0] < 0 or bounds[-1] > rows or (bounds.diff() < 0).any():
                 raise ValueError(f"cu_seqlens must rise from 0 to at most the {rows} tokens, not {bounds.tolist()}")
-    return cu_q.contiguous(), cu_k.contiguous()
+    whole = cu_q.contiguous()
+    return whole, whole if cu_k is cu_q else cu_k.contiguous()
 
 
 def read_window(window: tuple[int, int], causal: bool) -> tuple[int, int]:

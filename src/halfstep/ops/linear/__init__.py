@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.ops.linear.exported import exported_linear
 from halfstep.ops.linear.quantized import quantized_linear
 from halfstep.ops.linear.weight import GemmWeight, Sink, WeightGradient, column_sums, deliver
-from halfstep.ops.modes import first_order, without_autocast
+from halfstep.ops.modes import exporting, first_order, without_autocast
 from halfstep.ops.quantize.source import Pending
 
 
 def linear(x_TI: Tensor | Pending, weight: GemmWeight, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """Only a quantized layer takes a pending input."""
+    if exporting():
+        assert isinstance(x_TI, Tensor)
+        return exported_linear(x_TI, weight, bias)
     if weight.recipe is not None:
         return quantized_linear(x_TI, weight, bias, None, backend)[0]
     assert isinstance(x_TI, Tensor) and weight.master is not None

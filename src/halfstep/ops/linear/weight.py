@@ -10,6 +10,7 @@ from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
 from halfstep.ops.matmul import add_matmul, matmul
+from halfstep.ops.modes import exporting
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.quantized import Orientations, Quantized
 from halfstep.ops.quantize.source import Source
@@ -62,6 +63,8 @@ class GemmWeight(NamedTuple):
         amax: Tensor | None = None,
         backend: str = "auto",
     ) -> "GemmWeight":
+        if exporting():
+            return GemmWeight(master, master, None, recipe, amax)
         if recipe is None:
             return GemmWeight(master, master.detach().to(dtype), sink)
         training = torch.is_grad_enabled()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
-from halfstep.ops.modes import first_order, leave_unused_gradients_none
+from halfstep.ops.modes import exporting, first_order, leave_unused_gradients_none
 from halfstep.ops.quantize.source import Pending, Source, placeholder
 
 _KERNEL = "halfstep.ops.norm.kernel"
@@ -57,6 +57,10 @@ def normalise(
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool = False) -> Tensor:
     values = wide(x)
+    if exporting():  # PyTorch's ops become ONNX's LayerNormalization and, from opset 23, RMSNormalization
+        standard = torch.nn.functional.layer_norm if centre else torch.nn.functional.rms_norm
+        out = standard(values, weight.shape, weight.to(values.dtype), eps=eps)
+        return (out if bias is None else out + bias).to(x.dtype)
     if centre:
         values = values - values.mean(-1, keepdim=True)
     out = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * weight

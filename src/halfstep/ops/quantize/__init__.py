@@ -126,13 +126,15 @@ def quantize_tiles(
     rows, columns = Source(x, activation_of(activation) if activation else None, grad).shape
     rows = rows if slots is None else slots.shape[0] * 128
     return (
-        *_allocate(x, scheme, rows if rowwise else 0, columns, 1, groups),
-        *_allocate(x, scheme, columns if columnwise else 0, rows, groups, groups),
+        *allocate_operand(x, scheme, rows if rowwise else 0, columns, 1, groups),
+        *allocate_operand(x, scheme, columns if columnwise else 0, rows, groups, groups),
         x.new_empty((2, groups), dtype=torch.float32),
     )
 
 
-def _allocate(like: Tensor, scheme: Scheme, rows: int, columns: int, in_row: int, groups: int) -> tuple[Tensor, Tensor]:
+def allocate_operand(
+    like: Tensor, scheme: Scheme, rows: int, columns: int, in_row: int, groups: int
+) -> tuple[Tensor, Tensor]:
     padded = scheme.padded(columns)
     data = like.new_empty((rows, padded * scheme.bits // 8), dtype=torch.uint8)
     if not scheme.block:

@@ -68,10 +68,14 @@ def split_and_rope(
     """Q, K and V from heads grouped by KV head, with Q and K rotated by one row of the tables for each token."""
     if use_triton("rope", backend, qkv_THD):
         return _Rope.apply(qkv_THD, cos, sin, q_weight, k_weight, eps, kv_heads)
+    q, k, v = split_heads(qkv_THD, kv_heads)
+    return reference(q, cos, sin, q_weight, eps), reference(k, cos, sin, k_weight, eps), v
+
+
+def split_heads(qkv_THD: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     groups = qkv_THD.unflatten(1, (kv_heads, -1))
     q, k, v = groups.split([groups.shape[2] - 2, 1, 1], dim=2)
-    q = reference(q.flatten(1, 2), cos, sin, q_weight, eps)
-    return q, reference(k.squeeze(2), cos, sin, k_weight, eps), v.squeeze(2)
+    return q.flatten(1, 2), k.squeeze(2), v.squeeze(2)
 
 
 def reference(x_THD: Tensor, cos: Tensor, sin: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
