@@ -60,6 +60,13 @@ def test_training_equals_eager(recipe):
     assert_equal(train(model, hnn.capture(model, rows(100))), train(twin, twin))
 
 
+@pytest.mark.kernel
+def test_fused_layers_equal_eager():
+    options = {"recipe": "fp8-delayed", "backend": "auto" if DEVICE == "cuda" else "triton", "device": DEVICE}
+    twin = copy.deepcopy(model := nn.Sequential(hnn.NormLinear(64, 64, **options), hnn.GatedMLP(64, 64, **options)))
+    assert_equal(train(model, hnn.capture(model, rows(100)), micro_batches=1), train(twin, twin, micro_batches=1))
+
+
 def test_plain_cpu_training_equals_eager():
     twin = copy.deepcopy(model := block("fp8-delayed", dropout=0.25, defer_weight_grad=True))
     captured = hnn.capture(model, rows(100))

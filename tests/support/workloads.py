@@ -4,6 +4,7 @@ import torch
 
 from halfstep import ops
 from halfstep.ops.adamw import Rates, adamw_update
+from halfstep.ops.adamw.deoscillation import Deoscillation
 from halfstep.ops.attention.fused import gluon_refusal
 from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.mlp import mlp
@@ -45,6 +46,10 @@ def layers(arch):
         weight, moment = torch.zeros(4096), torch.zeros(4096, dtype=moments)
         rates = Rates(1e-3, 0.9, 0.95, 1e-8, 0.1)
         adamw_update(weight, weight, moment, moment, weight.bfloat16(), torch.zeros(4), rates, "triton")
+        weight, moment = weight.view(64, 64), moment.view(64, 64)
+        scheme = Recipe("mxfp4", weight_2d=moments == torch.float32).operands().weight
+        settling = Deoscillation(weight, torch.tensor(True), 4.0, scheme)
+        adamw_update(weight, weight, moment, moment, None, torch.zeros(4), rates, "triton", settling)
 
 
 def attention(arch):

@@ -6,15 +6,22 @@ import torch
 from torch import Tensor
 
 from halfstep.ops.adamw import Rates, adamw_update, step_scalars
+from halfstep.optim.deoscillation import Deoscillator
 from halfstep.spec.config import OptimConfig
 
 
 class AdamW:
     def __init__(
-        self, weights: Mapping[str, Tensor], copies: Mapping[Tensor, Tensor], config: OptimConfig, backend: str
+        self,
+        weights: Mapping[str, Tensor],
+        copies: Mapping[Tensor, Tensor],
+        config: OptimConfig,
+        backend: str,
+        deoscillator: Deoscillator | None = None,
     ) -> None:
         """Every weight has a `.grad`. `copies` holds the low-precision copies to refresh."""
         self._weights, self._copies, self._config, self._backend = weights, copies, config, backend
+        self._deoscillator = deoscillator
         dtype = torch.bfloat16 if config.moments == "bf16" else torch.float32
         self.state = {
             f"{name}.{moment}": torch.zeros_like(weight, dtype=dtype)
@@ -33,8 +40,10 @@ class AdamW:
         scale = (config.clip / (norm + 1e-6)).clamp(max=1) if config.clip else torch.ones_like(norm)
         self.state["updates"] += finite
         scalars = step_scalars(torch.where(finite, scale, torch.nan), self.state["updates"], config.betas)
+        settling = self._deoscillator.advance(finite) if self._deoscillator else {}
         for (name, weight), grad in zip(self._weights.items(), grads, strict=True):
             rates = Rates(lr, *config.betas, config.eps, config.weight_decay if weight.dim() > 1 else 0.0)
             mean, square = self.state[f"{name}.mean"], self.state[f"{name}.square"]
-            adamw_update(weight, grad, mean, square, self._copies.get(weight), scalars, rates, self._backend)
+            copy = self._copies.get(weight)
+            adamw_update(weight, grad, mean, square, copy, scalars, rates, self._backend, settling.get(name))
         return norm

@@ -66,6 +66,8 @@ def resolve(config: Config) -> Resolved:
         raise InputError("data.train is not set. Give a file, folder or glob, or set data.mock=true.")
     if (config.log.profile_step or 0) > config.train.steps:
         raise InputError(f"log.profile_step ({config.log.profile_step}) is beyond train.steps ({config.train.steps}).")
+    if config.train.cuda_graph and config.run.kernels == "reference":
+        raise InputError("train.cuda_graph needs run.kernels=auto: the reference ops read values on the host.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but Halfstep trains in one process, on one device."

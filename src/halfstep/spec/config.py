@@ -131,6 +131,8 @@ class TrainConfig(Section):
     """Weight of the squared log-sum-exp of the logits. The reported loss leaves it out."""
     max_skipped_steps: Count = Field(default=5, ge=1)
     """A step with a non-finite loss or gradient is skipped; this many in a row stop the run."""
+    cuda_graph: bool = False
+    """Replay each micro-batch as a CUDA graph: for small models, where the GPU waits for the host. Needs a GPU."""
 
     @model_validator(mode="after")
     def _micro_batch_divides(self) -> Self:
@@ -200,6 +202,10 @@ class PrecisionConfig(Section):
     """For `fp8-block`, `mxfp4` and `nvfp4`: square blocks, so that both passes see the same weights. Unset: on."""
     fp8_activations: bool | None = None
     """For `mxfp4`: only the weights have 4 bits; inputs and gradients are MXFP8. Unset: off."""
+    deoscillation_period: Count = Field(default=0, ge=0)
+    """For `mxfp4`: after this many updates (published: 200), oscillating weights take their FP4 value. 0 for never."""
+    deoscillation_ratio: Number = Field(default=4.0, gt=0)
+    """A weight oscillates if its FP4 value has travelled this many times as far as its master, or further."""
     exclude: Patterns = ()
     """Layers that stay unquantized: globs for parts of names such as `blocks.0.mixer.qkv`."""
     first_blocks: Count = Field(default=0, ge=0)
@@ -222,6 +228,11 @@ class PrecisionConfig(Section):
             if key in OPTIONS and key not in options_of(self.recipe):
                 owners = ", ".join(name for name in RECIPES if key in options_of(name))
                 raise ValueError(f"precision.{key} applies to {owners}, not to precision.recipe={self.recipe}")
+        if self.deoscillation_period and self.recipe != "mxfp4":
+            raise ValueError(f"precision.deoscillation_period applies to mxfp4, not to precision.recipe={self.recipe}")
+        usual_ratio = type(self).model_fields["deoscillation_ratio"].default
+        if self.deoscillation_ratio != usual_ratio and not self.deoscillation_period:
+            raise ValueError("precision.deoscillation_ratio needs precision.deoscillation_period")
         return self
 
 

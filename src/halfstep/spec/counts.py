@@ -5,7 +5,9 @@ from collections import Counter
 import numpy as np
 from numpy.typing import ArrayLike
 
+from halfstep.spec.config import PrecisionConfig
 from halfstep.spec.model import ModelSpec
+from halfstep.spec.policy import HEAD, quantized_layers
 from halfstep.spec.weights import weight_table
 
 # Dense BF16 TFLOP/s from the makers' data sheets. Names must match whole: a PCIe card or a slice of a GPU is slower.
@@ -32,8 +34,13 @@ def parameter_count(model: ModelSpec) -> int:
     return sum(weight.size for weight in weight_table(model))
 
 
-def checkpoint_bytes(model: ModelSpec, moments: str) -> int:
-    return parameter_count(model) * (4 + 2 * (2 if moments == "bf16" else 4))
+def checkpoint_bytes(model: ModelSpec, moments: str, precision: PrecisionConfig | None = None) -> int:
+    total = parameter_count(model) * (4 + 2 * (2 if moments == "bf16" else 4))
+    if precision is not None and precision.deoscillation_period:
+        sizes = {weight.name: weight.size for weight in weight_table(model)}
+        sizes[f"{HEAD}.weight"] = model.vocab_size * model.hidden_size  # also where it is tied
+        total += 4 * sum(sizes[f"{layer}.weight"] for layer in quantized_layers(precision, model))
+    return total
 
 
 def training_flops(model: ModelSpec, document_lengths: ArrayLike) -> float:

@@ -1,13 +1,17 @@
 """Applies a run's precision recipe to its model."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from halfstep.models.decoder import Decoder
+from halfstep.models.files import TensorFiles
 from halfstep.nn import delayed
+from halfstep.ops.quantize.quantized import Orientations, tensors_of
+from halfstep.optim.deoscillation import Deoscillator
+from halfstep.runs.checkpoints import OPTIMIZER, Checkpoint
 from halfstep.spec.config import PrecisionConfig
 from halfstep.spec.policy import quantized_layers
 
@@ -22,15 +26,36 @@ class Quantization:
         for layer in self.layers.values():
             layer.set_recipe(recipe)
         self._draws = recipe is not None and bool(recipe.stochastic_rounding)
+        self._ratio = config.deoscillation_ratio
+        self.deoscillator: Deoscillator | None = None
+        if recipe is not None and config.deoscillation_period:
+            masters = {layer.weight for layer in self.layers.values()}
+            weights = {name: weight for name, weight in model.named_parameters() if weight in masters}
+            scheme = recipe.operands().weight
+            self.deoscillator = Deoscillator(weights, scheme, config.deoscillation_period, self._ratio)
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
         """What a checkpoint keeps. A run that resumes under another recipe starts without it."""
-        return {
+        histories = {
             f"{name}.{HISTORY}": one.amax_history for name, one in self.layers.items() if one.amax_history is not None
         }
+        return histories | (self.deoscillator.state if self.deoscillator else {})
 
-    def restore(self, stored: Mapping[str, torch.Tensor]) -> None:
+    def tensors(self) -> list[torch.Tensor]:
+        """All that a pass or `after_update` writes."""
+        found: list[torch.Tensor | None] = []
+        for layer in self.layers.values():
+            found += [layer.amax, layer.amax_history]
+            if isinstance(layer.staged, Orientations):
+                found += [tensor for copy in layer.staged for tensor in tensors_of(copy)]
+        return [tensor for tensor in found if tensor is not None]
+
+    def restore(self, resumed: Checkpoint) -> None:
+        stored = TensorFiles([resumed.path / OPTIMIZER])
+        # A score has its ratio worked in.
+        if self.deoscillator and resumed.manifest["config"].get("precision.deoscillation_ratio") == self._ratio:
+            self.deoscillator.restore(stored)
         for name, layer in self.layers.items():
             if layer.amax_history is not None and f"{name}.{HISTORY}" in stored:
                 layer.load_state_dict({HISTORY: stored[f"{name}.{HISTORY}"]}, strict=False)

@@ -135,7 +135,7 @@ def _check_space(run: Resolved, folder: RunFolder, resumed: Checkpoint | None) -
     config = run.config
     if every := config.checkpoint.every:
         saves = math.ceil(config.train.steps / every) - (resumed.step if resumed else 0) // every
-        size = checkpoint_bytes(run.model.spec, config.optim.moments)
+        size = checkpoint_bytes(run.model.spec, config.optim.moments, config.precision)
         checkpoints.check_space(folder.checkpoints, size, saves, config.checkpoint.keep)
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 from halfstep import checkpoint, hardware
 from halfstep.data.batch import IGNORE, Batch
 from halfstep.models.decoder import Decoder
-from halfstep.models.files import TensorFiles
 from halfstep.models.load import fill
 from halfstep.nn.mixer import Documents
 from halfstep.ops.loss import Objective, backward_cross_entropy, summed_cross_entropy
@@ -21,6 +21,7 @@ from halfstep.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
 from halfstep.runs.metrics import Record
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.counts import peak_tflops, training_flops
+from halfstep.training.graphs import StepGraphs, check_capturable
 from halfstep.training.precision import Quantization
 
 
@@ -70,6 +71,8 @@ class LaunchedStep:
 class Trainer:
     def __init__(self, run: Resolved, device: torch.device, resumed: Checkpoint | None) -> None:
         config = run.config
+        if config.train.cuda_graph:
+            check_capturable(device)
         dtype = hardware.pick_dtype(config.precision.dtype, device)
         with device:
             self.model = Decoder(run.model.spec, dtype, config.run.kernels, config.train.recompute)
@@ -80,12 +83,14 @@ class Trainer:
             fill(self.model, run.model, config.run.seed)
         self.quantization = Quantization(self.model, config.precision)
         if resumed:
-            self.quantization.restore(TensorFiles([resumed.path / OPTIMIZER]))
-        self.optimizer = AdamW(self._weights, self.model.stage(), config.optim, config.run.kernels)
+            self.quantization.restore(resumed)
+        copies, deoscillator = self.model.stage(), self.quantization.deoscillator
+        self.optimizer = AdamW(self._weights, copies, config.optim, config.run.kernels, deoscillator)
         if resumed:
             checkpoint.restore(self.optimizer.state, resumed.path / OPTIMIZER)
         self._schedule, self._seed = run.schedule, config.run.seed
-        self._objective = Objective(IGNORE, config.train.label_smoothing, config.train.z_loss)
+        self._learn = partial(_learn, self.model, Objective(IGNORE, config.train.label_smoothing, config.train.z_loss))
+        self._graphs = StepGraphs(self.model, self.quantization, self._learn) if config.train.cuda_graph else None
 
     @property
     def state(self) -> checkpoint.State:
@@ -95,19 +100,27 @@ class Trainer:
         model, lr = self.model, self._schedule.rate(step)
         supervised = sum(batch.supervised for batch in batches)
         share = 1 / max(supervised, 1)  # one divisor for the whole step, so the micro-batch size cannot matter
-        head = model.output.for_gemm(model.compute_dtype)
-        sums = []
         with self.quantization.seeded(self._seed, step):
-            for batch in batches:
-                hidden_TD, labels_T = forward(model, batch)
-                sums.append(backward_cross_entropy(hidden_TD, head, labels_T, share, self._objective, model.backend))
+            if self._graphs:
+                sums = self._graphs.losses(batches, share)
+            else:
+                sums = [self._learn(*_on_device(batch, model.device), share) for batch in batches]
         loss = torch.stack(sums).sum() * share
         figures = torch.stack([loss, self.optimizer.step(lr, loss)]).to("cpu", non_blocking=True)
-        self.quantization.after_update()
+        (self._graphs or self.quantization).after_update()
         lengths = np.concatenate([np.diff(batch.cu_seqlens) for batch in batches])
         flops = training_flops(model.spec, lengths)
         end = Moment(model.device)
         return LaunchedStep(step, lr, supervised, int(lengths.sum()), flops, figures, start, end, model.device)
+
+
+def _learn(
+    model: Decoder, objective: Objective, tokens_T: Tensor, documents: Documents, labels_T: Tensor,
+    share: float | Tensor,
+) -> Tensor:  # fmt: skip
+    """Adds a micro-batch's gradients into `.grad`, and returns its summed loss."""
+    head = model.output.for_gemm(model.compute_dtype)
+    return backward_cross_entropy(model(tokens_T, documents), head, labels_T, share, objective, model.backend)
 
 
 @torch.no_grad()
@@ -123,10 +136,15 @@ def evaluate(model: Decoder, batches: Iterable[Batch]) -> tuple[float, int]:
 
 
 def forward(model: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
+    tokens_T, documents, labels_T = _on_device(batch, model.device)
+    return model(tokens_T, documents), labels_T
+
+
+def _on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Documents, Tensor]:
     def send(array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         # From pageable memory, a copy would wait for the work that is queued before it.
-        return tensor.pin_memory().to(model.device, non_blocking=True) if model.device.type == "cuda" else tensor
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
     documents = Documents(send(batch.positions), None if batch.whole_rows else send(batch.cu_seqlens), batch.longest)
-    return model(send(batch.tokens), documents), send(batch.labels)
+    return send(batch.tokens), documents, send(batch.labels)

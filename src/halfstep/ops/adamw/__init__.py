@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.ops.adamw import deoscillation
 from halfstep.ops.backends import use_triton
 from halfstep.ops.library import kernel_op
 from halfstep.spec.init import mix32
@@ -35,10 +36,22 @@ def adamw_update(
     scalars: Tensor,
     rates: Rates,
     backend: str = "auto",
+    settling: deoscillation.Deoscillation | None = None,
 ) -> None:
     """All tensors are contiguous. BF16 moments are rounded stochastically: to nearest, a slow decay would be lost."""
-    update = adamw_step if use_triton("adamw", backend, weight) else reference
-    update(weight, grad, mean, square, copy, scalars, *rates)
+    kernels = use_triton("adamw", backend, weight)
+    if settling is None:
+        (adamw_step if kernels else reference)(weight, grad, mean, square, copy, scalars, *rates)
+        return
+    assert copy is None, "the GEMMs of a quantized weight read no BF16 copy"
+    if kernels:
+        score, due, ratio, scheme = settling
+        adamw_deoscillating_step(weight, grad, mean, square, score, due, ratio, scheme.key, scalars, *rates)
+    else:
+        before = weight.clone()
+        reference(weight, grad, mean, square, None, scalars, *rates)
+        if not scalars[0].isnan():
+            deoscillation.reference(weight, before, settling)
 
 
 def reference(
@@ -76,4 +89,12 @@ def adamw_step(
     eps: float,
     weight_decay: float,
 ) -> None:
+    """Has no outputs to allocate."""
+
+
+@kernel_op("halfstep.ops.adamw.kernel", mutates=["weight", "grad", "mean", "square", "score"])
+def adamw_deoscillating_step(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, score: Tensor, due: Tensor, ratio: float, scheme: str,
+    scalars: Tensor, lr: float, beta1: float, beta2: float, eps: float, weight_decay: float,
+) -> None:  # fmt: skip
     """Has no outputs to allocate."""

@@ -74,7 +74,7 @@ def backward_cross_entropy(
     hidden_TD: Tensor,
     weight: GemmWeight,
     labels_T: Tensor,
-    share: float,
+    share: float | Tensor,
     objective: Objective,
     backend: str,
     watch: Callable[[Tensor, Tensor], None] | None = None,
@@ -86,7 +86,7 @@ def backward_cross_entropy(
     """
     assert weight.master is not None
     kernels = use_triton("linear_cross_entropy", backend, hidden_TD)
-    shares_T = hidden_TD.new_full(labels_T.shape, share, dtype=torch.float32)
+    shares_T = hidden_TD.new_ones(labels_T.shape, dtype=torch.float32) * share
     if kernels and isinstance(weight.value, Tensor) and watch is None:
         with torch.no_grad():
             _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, weight.master.grad)
