@@ -32,7 +32,11 @@ SECTIONS = {
     "log": "tensorboard wandb profile_step numerics_every numerics_recipes",
 }
 PUBLIC = {
-    "halfstep": "InputError RunError load_config load_model ops train",
+    "halfstep": "InputError RunError convert load_config load_model nn ops train",
+    "halfstep.nn": (
+        "Attention GatedMLP LayerNorm Linear NormLinear RMSNorm Recipe TransformerLayer backward_dw capture "
+        "update_scales"
+    ),
     "halfstep.ops": "add_rms_norm attention autotune decode_attention linear_cross_entropy rms_norm rope swiglu",
 }
 

@@ -31,7 +31,13 @@ def leave_unused_gradients_none(ctx: Any) -> None:
 
 def exporting() -> bool:
     """Whether `torch.onnx.export` is tracing. The first test is the cheap one."""
-    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
+    return torch.compiler.is_compiling() and _in_onnx_export()
+
+
+@torch.compiler.assume_constant_result
+def _in_onnx_export() -> bool:
+    """After an error the exporter tries again with Dynamo, which would trace this call as False."""
+    return torch.onnx.is_in_onnx_export()
 
 
 def autocast_input(x: Tensor) -> Tensor:

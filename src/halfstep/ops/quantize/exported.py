@@ -30,6 +30,7 @@ def round_trip(x: Tensor, scheme: Scheme, expected: Tensor | None) -> Tensor:
         tiles = pad(amax, (0, 0, 0, 0, 0, -rows % block)).unflatten(0, (-1, block))
         amax = tiles.amax(1, keepdim=True).expand_as(tiles).flatten(0, 1)[:rows]
     encode, decode = _scales(amax if expected is None else torch.where(expected > 0, expected, amax), scheme)
+    decode = torch.where(amax <= _LARGEST, decode, math.nan)
     values = _nearest(values * encode, ELEMENTS[scheme.element]) * decode
     return values.flatten(1)[:, :columns]
 
