@@ -93,7 +93,7 @@ def test_a_run_that_is_still_going(tmp_path, records, charts):
         file.write('{"step": 9, "lo')
     page = Page([folder], tmp_path / "report.html")
     assert page.tags.count("svg") == charts and "unfinished" in page.texts
-    assert not {"nan", "None", "MFU"} & set(page.texts)
+    assert not {"nan", "None", "MFU (BF16 peak)", "Numerics"} & set(page.texts)
 
 
 def test_a_million_steps_keep_their_spikes_in_a_small_chart():

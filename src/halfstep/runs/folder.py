@@ -78,6 +78,7 @@ class RunFolder:
         self.path = Path(path)
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.numerics_file = self.path / "numerics.jsonl"
         self.summary_file = self.path / "summary.json"
         self.report_file = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
@@ -177,7 +178,7 @@ class RunFolder:
         signs = locked_before + self._wrote_config() + any(path.exists() for path in records)
         if signs >= 2 or (locked_before and not self.config_file.exists()):
             return
-        ours = [self.config_file, *records, self.report_file, self.tokenizer, self.profile]
+        ours = [self.config_file, *records, self.numerics_file, self.report_file, self.tokenizer, self.profile]
         if clashes := [path.name for path in ours if os.path.lexists(path)]:
             raise InputError(
                 f"run.dir: {self.path} is not a run folder, and a run would overwrite its {', '.join(clashes)}. "

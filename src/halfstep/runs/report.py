@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import InputError
+from halfstep.runs import heat_maps
 from halfstep.runs.charts import Curve, Floats, draw_chart
 from halfstep.runs.folder import RunFolder, write_atomically, writing
 from halfstep.runs.metrics import iterate_metrics
+from halfstep.runs.numerics import describe_non_finite, iterate_numerics
 
-_SKIPPED_COLOR = "#dc2626"
+_SKIPPED_COLOR, _MOST_SKIPS = "#dc2626", 10
 _COLORS = ("#2563eb", "#d97706", "#059669", "#9333ea", "#0891b2", "#db2777", "#65a30d", "#475569", "#92400e", "#312e81")
 _COLUMNS = ("step", "loss", "valid_loss", "lr", "grad_norm", "tokens", "tokens_per_s", "mfu", "memory_gib", "skipped")
 _CHARTS = {  # title, and whether the scale starts at zero
@@ -35,6 +37,8 @@ class _Run:
     columns: dict[str, Floats]  # NaN where a step has no value
     summary: dict[str, Any]
     config: str | None
+    skips: list[str]  # where the first few skipped steps went non-finite
+    maps: heat_maps.HeatMaps | None
 
     def known(self, column: str) -> Floats:
         return self.columns[column][np.isfinite(self.columns[column])]
@@ -66,6 +70,7 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
         validated=any(len(run.known("valid_loss")) for run in loaded),
         skipped=any(len(run.known("skipped")) for run in loaded),
         skipped_color=_SKIPPED_COLOR if len(loaded) == 1 else "inherit",
+        heat=heat_maps,
     )
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -83,7 +88,10 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
 
 def _load(folder: RunFolder, name: str, color: str) -> _Run:
     columns = {column: array("d") for column in _COLUMNS}  # a tenth of the memory that the records would take
+    skips: list[str] = []
     for record in iterate_metrics(folder):
+        if isinstance(found := record.get("non_finite"), dict) and len(skips) < _MOST_SKIPS:
+            skips.append(f"Step {record['step']:,}. {describe_non_finite(found)}")
         for column, values in columns.items():
             value = record.get(column)
             values.append(value if isinstance(value, int | float) else math.nan)
@@ -94,7 +102,8 @@ def _load(folder: RunFolder, name: str, color: str) -> _Run:
     except OSError as error:
         raise InputError(f"cannot read {folder.config_file}: {error.strerror}.") from None
     arrays = {column: np.asarray(values) for column, values in columns.items()}
-    return _Run(name, color, arrays, folder.read_summary() or {}, config)
+    maps = heat_maps.draw_heat_maps(iterate_numerics(folder))
+    return _Run(name, color, arrays, folder.read_summary() or {}, config, skips, maps)
 
 
 def _figures(run: _Run) -> dict[str, str | None]:
@@ -108,7 +117,7 @@ def _figures(run: _Run) -> dict[str, str | None]:
         "Training loss": (last("loss"), "{:.4f}"),
         "Validation loss": (last("valid_loss"), "{:.4f}"),
         "Tokens/s": (run.stated("tokens_per_s", run.reduced("tokens_per_s", np.median)), "{:,.0f}"),
-        "MFU": (run.stated("mfu", run.reduced("mfu", np.median)), "{:.1%}"),
+        "MFU (BF16 peak)": (run.stated("mfu", run.reduced("mfu", np.median)), "{:.1%}"),
         "Peak memory": (run.stated("peak_memory_gib", run.reduced("memory_gib", np.max)), "{:.2f} GiB"),
     }
     return {label: None if value is None else form.format(value) for label, (value, form) in figures.items()}

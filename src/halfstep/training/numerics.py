@@ -1,0 +1,95 @@
+"""The numerics monitor: on chosen steps, the figures of each GEMM's operands, and of their quantized forms."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from halfstep import hardware
+from halfstep.data.batch import Batch
+from halfstep.ops.linear.weight import GRADIENT, INPUT, WEIGHT
+from halfstep.ops.quantize import quantize_both
+from halfstep.ops.quantize.source import Source
+from halfstep.ops.statistics import Rounding, Values, read
+from halfstep.runs.metrics import Record
+from halfstep.runs.numerics import FORMAT, OPERANDS
+from halfstep.spec.config import Config
+from halfstep.spec.policy import HEAD
+from halfstep.spec.precision import Recipe
+from halfstep.training.probe import keeping_generator, probing
+from halfstep.training.step import Trainer
+
+Place = tuple[str, ...]  # the keys that lead to a tally's figures in a record
+_DIGITS = 6
+
+
+class Monitor:
+    def __init__(self, trainer: Trainer, config: Config, earlier: Iterable[Record]) -> None:
+        """`earlier` holds the records of the steps that the run has behind it."""
+        self._trainer, self._config, self._layers = trainer, config, trainer.model.gemm_layers()
+        own = config.precision.as_recipe()
+        self._asked = {name: own if own and own.name == name else Recipe(name) for name in config.log.numerics_recipes}
+        self._values: defaultdict[Place, Values] = defaultdict(Values)
+        self._roundings: defaultdict[Place, Rounding] = defaultdict(Rounding)
+        # Where delayed scaling is not in use, the monitored steps stand in for its history.
+        self._window = max((recipe.amax_history or 0 for recipe in self._asked.values()), default=0)
+        self._history: deque[tuple[int, dict[Place, float]]] = deque(maxlen=self._window)
+        for record in earlier if self._window else ():
+            self._remember(record)
+
+    def measure(self, step: int, batches: Sequence[Batch]) -> Record:
+        """Call it before the step's update."""
+        while self._history and self._history[0][0] < step - self._window:
+            self._history.popleft()
+        blocks = {name: layer for name, layer in self._layers.items() if name != HEAD}
+        with probing(self._trainer, self._config, step, batches, blocks, self._watch):
+            for name, layer in self._layers.items():
+                self._add(name, WEIGHT, layer.weight)
+        tallies = self._values | self._roundings
+        self._values.clear()
+        self._roundings.clear()
+        layers: Record = {name: {"recipe": one.recipe and one.recipe.name} for name, one in self._layers.items()}
+        for place, figures in zip(tallies, read(list(tallies.values())), strict=True):
+            entry = layers
+            for key in place:
+                entry = entry.setdefault(key, {})
+            entry |= {key: x if isinstance(x, int) else float(f"{x:.{_DIGITS}g}") for key, x in figures.items()}
+        record = {"format": FORMAT, "step": step, "layers": layers}
+        self._remember(record)
+        return record
+
+    def _watch(self, name: str, x: Tensor, output: Tensor) -> None:
+        self._add(name, INPUT, x)
+        output.register_hook(partial(self._add, name, GRADIENT))
+
+    def _add(self, name: str, role: int, matrix: Tensor) -> None:
+        layer, matrix, place = self._layers[name], matrix.detach(), (name, OPERANDS[role])
+        self._values[place].add(matrix)
+        recipes = self._asked if layer.recipe is None else {layer.recipe.name: layer.recipe} | self._asked
+        for recipe in recipes.values():
+            scheme = recipe.operands(hardware.uses_fnuz(matrix.device))[role]
+            expected = self._expected(name, role) if recipe.amax_history else None
+            for rowwise in (True,) if scheme.scaling == "tensor" or scheme.square else (True, False):
+                with keeping_generator(matrix.device):  # so that this rounds just as the layer is about to
+                    made = quantize_both(Source(matrix), scheme, rowwise, not rowwise, layer.backend, expected=expected)
+                tally = self._roundings[(*place, "recipes", recipe.name, "rowwise" if rowwise else "columnwise")]
+                if made.rowwise is not None:
+                    tally.add(matrix, made.rowwise)
+                if made.columnwise is not None:
+                    tally.add(matrix.T, made.columnwise, scheme.hadamard)
+                del made  # or two copies would live at once
+
+    def _expected(self, name: str, role: int) -> Tensor:
+        """The magnitude that delayed scaling scales for."""
+        layer = self._layers[name]
+        if layer.amax is not None:
+            return layer.amax[0, role]
+        seen = max((amaxes.get((name, OPERANDS[role]), 0) for _, amaxes in self._history), default=0)
+        return torch.full((1,), seen, dtype=torch.float32, device=layer.weight.device)
+
+    def _remember(self, record: Record) -> None:
+        operands = (((name, key), layer[key]) for name, layer in record["layers"].items() for key in OPERANDS)
+        finite = {place: figures["amax"] for place, figures in operands if not figures["non_finite"]}
+        self._history.append((record["step"], finite))
