@@ -38,7 +38,7 @@ def launched_kernels():
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_compiles_within_the_chips_limits(arch):
-    binaries = compiled(arch, "layers", "attention", "decode", "quantizers", "gemms")
+    binaries = compiled(arch, "layers", "attention", "decode", "quantizers", "gemms", "grouped_gemms")
     absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
     absent += ("_attention_amax", "_attention_quantize") * (arch == "gfx1100")  # it has no FP8
     expected = {name for name in launched_kernels() if not name.startswith(absent)}
@@ -50,3 +50,14 @@ def test_new_lengths_compile_nothing():
     names = [binary["name"] for binary in compiled("sm90", "many_lengths")]
     assert names.count("_attention_plan") == 2  # whole rows, and packed ones
     assert len(names) - 2 == len(set(names)) - 1
+
+
+def test_new_row_counts_compile_no_gemm():
+    names = [binary["name"] for binary in compiled("sm90", "gemms_of_many_lengths")]
+    assert sorted(names) == ["_gemm_quantized", "_grouped_gradient", *["_grouped_product"] * 2, "_grouped_sums"]
+
+
+@pytest.mark.parametrize(("arch", "formats"), [("sm100", 4), ("gfx950", 3)])
+def test_block_scaled_formats_reach_the_tensor_cores_packed(arch, formats):
+    binaries = compiled(arch, "block_scaled_gemms")
+    assert [(binary["name"], binary["block_scaled"]) for binary in binaries] == [("_gemm_quantized", True)] * formats

@@ -2,14 +2,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from halfstep import hardware
+from halfstep import hardware, nn, ops
+from halfstep.models.recompute import recomputed
 from halfstep.ops import backends
 from halfstep.ops.matmul import add_matmul, matmul
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.quantized import Quantized
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.formats import SCHEMES
+from halfstep.spec.precision import RECIPES
 from support.chips import pretend
 from support.numerics import DEVICE, TOLERANCE, randn, relative_error
 
@@ -136,3 +139,58 @@ def test_the_block_scaled_kernel_on_a_chip_where_triton_emulates_it(pair, monkey
     backends.forget()
     assert relative_error(matmul(left, right, torch.float32, "triton"), exact(left, right)) < EXACT
     assert backends.used[f"matmul {right.scheme.family}"] == {"triton"}
+
+
+def ran_natively(recipe, backend):
+    backends.forget()
+    nn.Linear(32, 16, device=DEVICE, recipe=recipe, backend=backend)(randn(16, 32))
+    [[ran]] = [ran for op, ran in backends.record()["backends"].items() if op.startswith("matmul")]
+    return "emulated" not in ran
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipe_support_says_what_a_layer_then_does(recipe):
+    assert ops.recipe_support(recipe) == ("native" if ran_natively(recipe, "auto") else "emulated")
+
+
+@pytest.mark.parametrize(
+    ("arch", "native"),
+    [("sm80", ()), ("sm90", ("fp8",)), ("sm100", ("fp8", "mx", "nv")), ("gfx942", ("fp8",)),
+     ("gfx950", ("fp8", "mx")), ("gfx1100", ())],
+)  # fmt: skip
+def test_recipe_support_on_other_chips(arch, native, monkeypatch):
+    pretend(monkeypatch, arch)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for recipe in ("fp8-current", "mxfp8", "nvfp4"):
+        assert ops.recipe_support(recipe, "cuda") == ("native" if recipe.startswith(native) else "emulated")
+        assert ran_natively(recipe, "triton") == recipe.startswith(native)
+
+
+@pytest.mark.parametrize("device", ["mps", "cuda:99"])
+def test_a_device_that_cannot_hold_a_layer_is_unsupported(device):
+    assert ops.recipe_support("mxfp8", device) == "unsupported"
+    with pytest.raises((RuntimeError, TypeError, AssertionError)):
+        nn.Linear(32, 16, device=device, recipe="mxfp8")(torch.zeros(4, 32, device=device))
+
+
+@pytest.mark.parametrize("recipe", ["fp8-current", "mxfp4"])
+def test_selective_recompute_repeats_only_the_gemm_that_widens(recipe):
+    backend = "auto" if DEVICE == "cuda" else "triton"
+    sizes = (32, 64), (64, 64), (64, 32)
+    layers = [nn.Linear(*size, False, DEVICE, recipe=recipe, backend=backend) for size in sizes]
+    block, x = torch.nn.Sequential(*layers, torch.nn.Tanh()), randn(16, 32).requires_grad_()
+
+    class Count(TorchDispatchMode):
+        gemms = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.gemms += op.name() in ("halfstep::triton_product", "halfstep::cublaslt_product")
+            return op(*args, **(kwargs or {}))
+
+    def backward(mode):
+        out = recomputed(mode, block, x)
+        with Count() as count:
+            return torch.autograd.grad(out.sum(), x)[0], count.gemms
+
+    (expected, plain), (actual, selective) = backward("none"), backward("selective")
+    assert torch.equal(actual, expected) and selective == plain + 1

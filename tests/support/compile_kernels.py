@@ -7,6 +7,7 @@ The ops are called as users call them, on CPU tensors, with every launch turned 
 
 import importlib
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -49,4 +50,6 @@ if __name__ == "__main__":
         getattr(importlib.import_module("support.workloads"), workload)(arch)
     for name, binary in binaries.values():
         threads = binary.metadata.num_warps * TARGETS[arch][0].warp_size
-        print(json.dumps({"name": name, "shared": binary.metadata.shared, "threads": threads}))
+        scaled = re.search(r"tcgen05\.mma\S*block_scale|v_mfma_scale", binary.asm.get("ptx") or binary.asm["amdgcn"])
+        needs = {"name": name, "shared": binary.metadata.shared, "threads": threads}
+        print(json.dumps(needs | {"block_scaled": bool(scaled)}))

@@ -1,7 +1,8 @@
-"""Quantized GEMMs for `compile_kernels`."""
+"""Quantized and grouped GEMMs for `compile_kernels`."""
 
 import torch
 
+from halfstep import ops
 from halfstep.ops.matmul import add_matmul, matmul
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
@@ -23,3 +24,29 @@ def gemms(arch, recipes=EVERY_RECIPE):
         matmul(x, weight, torch.bfloat16, "triton", torch.zeros(256), fast=True)
         x, _, grad = operands(recipe, arch, 256, 160)
         add_matmul(torch.zeros(256, 256), grad, x, "triton")
+
+
+def block_scaled_gemms(arch):
+    for recipe in EVERY_RECIPE:
+        if recipe.name.startswith("mx") or (recipe.name, arch) == ("nvfp4", "sm100"):
+            x, weight, _ = operands(recipe, arch, 256, 512)
+            matmul(x, weight, torch.bfloat16, "triton", torch.zeros(256), fast=True)
+
+
+def gemms_of_many_lengths(arch):
+    for rows in (1, 16, 100, 256):
+        x, weight, _ = operands(Recipe("fp8-block"), arch, rows, 512)
+        matmul(x, weight, torch.bfloat16, "triton")
+        _grouped(None, torch.bfloat16, rows)
+
+
+def grouped_gemms(arch, recipes=(None, "fp8-block", "nvfp4")):
+    for recipe in recipes:
+        _grouped(recipe, torch.bfloat16, 300)
+
+
+def _grouped(recipe, dtype, rows, outputs=256, inputs=512):
+    shapes = (rows, inputs), (4, outputs, inputs), (4, outputs)
+    x, weight, bias = (torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes)
+    offsets = torch.zeros(4, dtype=torch.int32)
+    ops.grouped_matmul(x, weight, offsets, bias=bias, recipe=recipe, backend="triton").sum().backward()

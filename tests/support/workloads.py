@@ -15,7 +15,7 @@ from halfstep.ops.rotary import split_and_rope
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.precision import RECIPES, Recipe
 from support.decode_workloads import decode  # noqa: F401
-from support.gemm_workloads import gemms  # noqa: F401
+from support.gemm_workloads import block_scaled_gemms, gemms, gemms_of_many_lengths, grouped_gemms  # noqa: F401
 
 
 def leaf(*shape, dtype=torch.bfloat16):

@@ -3,6 +3,7 @@
 from halfstep.nn.attention import Attention
 from halfstep.nn.delayed import update_scales
 from halfstep.nn.graphs import capture
+from halfstep.nn.grouped import GroupedLinear
 from halfstep.nn.linear import Linear
 from halfstep.nn.matrix import backward_dw
 from halfstep.nn.mlp import GatedMLP
@@ -13,6 +14,7 @@ from halfstep.spec.precision import Recipe
 __all__ = [
     "Attention",
     "GatedMLP",
+    "GroupedLinear",
     "LayerNorm",
     "Linear",
     "NormLinear",

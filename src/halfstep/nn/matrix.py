@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.nn import delayed
-from halfstep.ops.linear.weight import GemmWeight, Sink, WeightGradient
+from halfstep.ops.linear.weight import GemmWeight, Gradient, Sink
 from halfstep.ops.quantize.quantized import Orientations, tensors_of
 from halfstep.spec.precision import Recipe, as_recipe
 
@@ -23,7 +23,7 @@ class Matrix(nn.Module):
     def configure(self, recipe: Recipe | str | None, defer_weight_grad: bool, backend: str) -> None:
         self.backend, self.defer_weight_grad = backend, defer_weight_grad
         self.staged: Tensor | Orientations | None = None
-        self.deferred: list[WeightGradient] = []
+        self.deferred: list[Gradient] = []
         self.register_buffer("amax", None, persistent=False)
         self.register_buffer("amax_history", None)
         self.set_recipe(recipe)
@@ -52,7 +52,7 @@ class Matrix(nn.Module):
         if self.deferred:
             self._accumulate(self.deferred.pop(0))
 
-    def _accumulate(self, gradient: WeightGradient) -> None:
+    def _accumulate(self, gradient: Gradient) -> None:
         if self.weight.grad is None:
             self.weight.grad = gradient.compute(self.weight.grad_dtype or self.weight.dtype)
         else:

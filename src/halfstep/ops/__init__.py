@@ -3,7 +3,9 @@
 from halfstep.ops.activation import swiglu
 from halfstep.ops.attention import attention
 from halfstep.ops.decode import decode_attention
+from halfstep.ops.grouped import grouped_matmul
 from halfstep.ops.loss import linear_cross_entropy
+from halfstep.ops.matmul.support import recipe_support
 from halfstep.ops.norm import add_rms_norm, rms_norm
 from halfstep.ops.quantize import quantize
 from halfstep.ops.rotary import rope
@@ -14,8 +16,10 @@ __all__ = [
     "attention",
     "autotune",
     "decode_attention",
+    "grouped_matmul",
     "linear_cross_entropy",
     "quantize",
+    "recipe_support",
     "rms_norm",
     "rope",
     "swiglu",

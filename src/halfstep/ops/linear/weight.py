@@ -1,7 +1,7 @@
 """A weight as GEMMs see it, and the ways in which its gradient may be delivered."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from halfstep.ops.library import kernel_op
 from halfstep.ops.matmul import add_matmul, matmul
 from halfstep.ops.modes import exporting
 from halfstep.ops.quantize import quantize_both
+from halfstep.ops.quantize.groups import Groups, equal_groups
 from halfstep.ops.quantize.quantized import Orientations, Quantized
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.precision import Recipe
@@ -44,7 +45,15 @@ class WeightGradient(NamedTuple):
         return total
 
 
-Sink = Callable[[WeightGradient], None]
+class Gradient(Protocol):
+    """A `WeightGradient`, or its like for a stack of weights."""
+
+    def add_to(self, total: Tensor) -> None: ...
+
+    def compute(self, dtype: torch.dtype) -> Tensor: ...
+
+
+Sink = Callable[[Gradient], None]
 
 
 class GemmWeight(NamedTuple):
@@ -68,21 +77,25 @@ class GemmWeight(NamedTuple):
         if recipe is None:
             return GemmWeight(master, master.detach().to(dtype), sink)
         training = torch.is_grad_enabled()
-        value = quantize_operand(Source(master.detach()), WEIGHT, recipe, amax, True, training, training, backend)
+        groups = equal_groups(master.shape[0], master.shape[1], master.device) if master.dim() == 3 else None
+        source = Source(master.detach() if groups is None else master.detach().flatten(0, 1))
+        value = quantize_operand(source, WEIGHT, recipe, amax, True, training, training, backend, groups)
         return GemmWeight(master, value, sink, recipe, amax)
 
 
 def quantize_operand(
     source: Source, role: int, recipe: Recipe, amax: Tensor | None, rowwise: bool, columnwise: bool, record: bool,
-    backend: str,
+    backend: str, groups: Groups | None = None,
 ) -> Orientations:  # fmt: skip
     """Only training passes `record`: an evaluation must not move the scales of the steps after it."""
     scheme = recipe.operands(hardware.uses_fnuz(source.x.device))[role]
     expected, observed = (None, None) if amax is None else (amax[0, role], amax[1, role] if record else None)
-    return quantize_both(source, scheme, rowwise, columnwise, backend, expected=expected, observed=observed)
+    return quantize_both(
+        source, scheme, rowwise, columnwise, backend, expected=expected, observed=observed, groups=groups
+    )
 
 
-def deliver(gradient: WeightGradient, sink: Sink | None, dtype: torch.dtype) -> Tensor | None:
+def deliver(gradient: Gradient, sink: Sink | None, dtype: torch.dtype) -> Tensor | None:
     """What a backward function returns for the weight."""
     if sink is None:
         return gradient.compute(dtype)

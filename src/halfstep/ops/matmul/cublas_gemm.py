@@ -16,7 +16,7 @@ def takes_scaling(device: torch.device, scheme: Scheme) -> bool:
 
 
 def refusal(left: Quantized, right: Quantized, dtype: torch.dtype, biased: bool) -> str | None:
-    if why_not := _why_not_here(left.data.device, left.scheme.scaling):
+    if why_not := why_not_here(left.data.device, left.scheme.scaling):
         return why_not
     (rows, depth), columns = left.data.shape, right.data.shape[0]
     if not (rows and depth and columns) or columns % 16:
@@ -29,7 +29,7 @@ def refusal(left: Quantized, right: Quantized, dtype: torch.dtype, biased: bool)
 
 
 @torch.compiler.assume_constant_result
-def _why_not_here(device: torch.device, scaling: str) -> str | None:
+def why_not_here(device: torch.device, scaling: str) -> str | None:
     if not (hardware.nvidia_generation(device) and hardware.has_fp8(device)):
         return "it needs an NVIDIA GPU with FP8"
     from halfstep.ops.matmul import cublaslt

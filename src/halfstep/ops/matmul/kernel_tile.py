@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 
 from halfstep import hardware
+from halfstep.ops.kernel_tiles import tile_corner
 from halfstep.ops.matmul.kernel_operands import Operand
 from halfstep.spec import formats
 from halfstep.spec.formats import Scheme
 
 _NVFP4_UNIT = tl.constexpr(1 / formats.NVFP4_RANGE)
-_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share operands in L2
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,7 @@ def _plan(
 
 @triton.jit
 def corner(tile, rows, columns, PLAN: tl.constexpr):
-    band_tiles = tl.cdiv(columns, PLAN.columns) * _BAND
-    first = tile // band_tiles * _BAND
-    height = tl.minimum(tl.cdiv(rows, PLAN.rows) - first, _BAND)
-    return (first + tile % band_tiles % height) * PLAN.rows, tile % band_tiles // height * PLAN.columns
+    return tile_corner(tile, rows, columns, PLAN.rows, PLAN.columns, 8)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from halfstep.errors import did_you_mean
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
 from halfstep.ops.quantize import reference
-from halfstep.ops.quantize.groups import Groups
+from halfstep.ops.quantize.groups import SLOT, Groups
 from halfstep.ops.quantize.quantized import Orientations, Quantized
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.activation import activation_of
@@ -78,11 +78,15 @@ def quantize_both(
     x, (rows, columns) = source.x, source.shape
     # From torch's generator, and left on the device: so seeding, recompute and CUDA graphs all work.
     seed = torch.randint(-(2**31), 2**31, (1,), dtype=torch.int32, device=x.device) if scheme.stochastic else None
-    if backends.use_triton("quantize", backend, x):
+    kernels = backends.use_triton("quantize", backend, x)
+    if kernels or groups is not None:
         activation = source.activation.key if source.activation is not None else ""
         slots, count = (None, 1) if groups is None else (groups.slots, groups.groups)
-        data, scales, data_t, scales_t, amax = quantize_tiles(
-            x, activation, *source[2:], scheme.key, rowwise, columnwise, seed, expected, slots, count
+        asked = scheme.key, rowwise, columnwise, seed, expected
+        data, scales, data_t, scales_t, amax = (
+            quantize_groups(x, *asked, *groups)
+            if groups is not None and not kernels
+            else quantize_tiles(x, activation, *source[2:], *asked, slots, count)
         )
         two_level = scheme.scaling == "nv"
         rows = groups.rows if groups is not None else -(-rows // 16) * 16 if scheme.hadamard else rows
@@ -91,8 +95,6 @@ def quantize_both(
             Quantized(data_t, scales_t, amax[1] if two_level else None, scheme, rows) if columnwise else None,
         )
         amax = amax[0] if observed is not None else amax
-    elif groups is not None:
-        made, amax = reference.quantize_groups(x, scheme, rowwise, columnwise, seed, expected, groups)
     else:
         made = Orientations(
             reference.quantize_rows(x, scheme, seed, expected) if rowwise else None,
@@ -124,7 +126,23 @@ def quantize_tiles(
     """Bytes and scales of both orientations, and the largest magnitudes of each, for each group."""
     scheme = scheme_of(scheme_key)
     rows, columns = Source(x, activation_of(activation) if activation else None, grad).shape
-    rows = rows if slots is None else slots.shape[0] * 128
+    rows = rows if slots is None else slots.shape[0] * SLOT
+    return _allocate_both(x, scheme, rows, columns, rowwise, columnwise, groups)
+
+
+@kernel_op("halfstep.ops.quantize.reference")
+def quantize_groups(
+    x: Tensor, scheme_key: str, rowwise: bool, columnwise: bool, seed: Tensor | None, expected: Tensor | None,
+    slots: Tensor, first_slots: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The reference reads the layout on the host, which `torch.compile` allows only inside an op."""
+    rows, groups = slots.shape[0] * SLOT, first_slots.shape[0] - 1
+    return _allocate_both(x, scheme_of(scheme_key), rows, x.shape[1], rowwise, columnwise, groups)
+
+
+def _allocate_both(
+    x: Tensor, scheme: Scheme, rows: int, columns: int, rowwise: bool, columnwise: bool, groups: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return (
         *allocate_operand(x, scheme, rows if rowwise else 0, columns, 1, groups),
         *allocate_operand(x, scheme, columns if columnwise else 0, rows, groups, groups),

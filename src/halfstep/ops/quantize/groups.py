@@ -39,3 +39,8 @@ def lay_out(offsets: Tensor, slots: int) -> Groups:
 
 def slots_for(rows: int, groups: int) -> int:
     return (rows + groups * (SLOT - 1)) // SLOT
+
+
+def equal_groups(groups: int, rows: int, device: torch.device) -> Groups:
+    """The layout of a stack of matrices with `rows` rows each."""
+    return lay_out(torch.arange(1, groups + 1, device=device) * rows, groups * -(-rows // SLOT))

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from halfstep.ops.quantize.groups import SLOT, Groups
-from halfstep.ops.quantize.quantized import FP8_TYPES, Orientations, Quantized
-from halfstep.spec.formats import HADAMARD_SIGNS, NVFP4_RANGE, Scheme
+from halfstep.ops.quantize.quantized import FP8_TYPES, Quantized
+from halfstep.spec.formats import HADAMARD_SIGNS, NVFP4_RANGE, Scheme, scheme_of
 from halfstep.spec.init import mix32
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -53,28 +53,30 @@ def quantize_columns(
 
 
 def quantize_groups(
-    x: Tensor, scheme: Scheme, rowwise: bool, columnwise: bool, seed: Tensor | None, expected: Tensor | None,
-    groups: Groups,
-) -> tuple[Orientations, Tensor]:  # fmt: skip
-    """Each group on its own, joined in the layout of `groups`; and each one's largest magnitude."""
+    x: Tensor, scheme_key: str, rowwise: bool, columnwise: bool, seed: Tensor | None, expected: Tensor | None,
+    slots: Tensor, first_slots: Tensor, data: Tensor, scales: Tensor, data_t: Tensor, scales_t: Tensor, amax: Tensor,
+) -> None:  # fmt: skip
+    """Each group on its own, joined in the layout of `Groups`; and each one's largest magnitude."""
+    scheme, groups = scheme_of(scheme_key), Groups(slots, first_slots)
     within = torch.arange(SLOT, device=x.device)
     picked = torch.where(within < groups.slots[:, 1:2], groups.slots[:, :1] + within, x.shape[0]).flatten()
     starts = (groups.first_slots[:-1] * SLOT).tolist()
     parts = pad(x, (0, 0, 0, 1))[picked].tensor_split(starts[1:])
 
-    def joined(quantize: Callable[..., Quantized], axis: int) -> Quantized:
+    def join(quantize: Callable[..., Quantized], axis: int, data: Tensor, scales: Tensor) -> None:
         priors = [None] * len(parts) if expected is None else expected.split(1)
         corners = [(start, 0) if axis == 0 else (0, start) for start in starts]
         made = [quantize(part, scheme, seed, *more) for part, *more in zip(parts, priors, corners, strict=True)]
-        scales = torch.cat([one.scales for one in made], 0 if scheme.scaling == "tensor" else axis)
-        amax = [one.amax for one in made if one.amax is not None]
-        data, columns = torch.cat([one.data for one in made], axis), groups.rows if axis else x.shape[1]
-        return Quantized(data, scales, torch.cat(amax) if amax else None, scheme, columns)
+        data.copy_(torch.cat([one.data for one in made], axis))
+        scales.copy_(torch.cat([one.scales for one in made], 0 if scheme.scaling == "tensor" else axis))
+        if wholes := [one.amax for one in made if one.amax is not None]:
+            amax[axis] = torch.cat(wholes)
 
-    made = Orientations(
-        joined(quantize_rows, 0) if rowwise else None, joined(quantize_columns, 1) if columnwise else None
-    )
-    return made, torch.cat([largest_magnitude(part) for part in parts])
+    amax.copy_(torch.cat([largest_magnitude(part) for part in parts]))
+    if rowwise:
+        join(quantize_rows, 0, data, scales)
+    if columnwise:
+        join(quantize_columns, 1, data_t, scales_t)
 
 
 def largest_magnitude(x: Tensor) -> Tensor:
