@@ -2,10 +2,10 @@ from itertools import accumulate
 
 import pytest
 import torch
+from support.numerics import DEVICE, randn, relative_error
 
 from halfstep import nn
 from halfstep.spec.precision import RECIPES
-from support.numerics import DEVICE, randn, relative_error
 
 SIZES = (9, 0, 20)
 BACKENDS = ["reference", pytest.param("triton", marks=pytest.mark.kernel)]

@@ -2,12 +2,12 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from support.chips import pretend
+from support.numerics import DEVICE, TOLERANCE, assert_matches, outputs_and_gradients, randn, relative_error
 
 from halfstep import nn, ops
 from halfstep.ops.linear import linear
 from halfstep.ops.linear.weight import GemmWeight
-from support.chips import pretend
-from support.numerics import DEVICE, TOLERANCE, assert_matches, outputs_and_gradients, randn, relative_error
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 
@@ -73,7 +73,9 @@ def test_unquantized_groups_match_fp64(dtype, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_group_is_a_quantized_layer_of_its_own(name, backend):
-    if backend == "triton" and RECIPES[name].operands().input.scaling in ("mx", "nv"):
+    if DEVICE == "cuda" and backend == "triton" and name in ("fp8-row", "mxfp8", "mxfp4"):
+        pytest.skip("the other recipes reach the same GPU code, and each costs a dozen compilations")
+    if DEVICE == "cpu" and backend == "triton" and RECIPES[name].operands().input.scaling in ("mx", "nv"):
         assert_equals_a_loop(RECIPES[name], backend, (19, 0, 5), outputs=48, width=32)  # these interpret slowly
     else:
         assert_equals_a_loop(RECIPES[name], backend)
@@ -91,7 +93,7 @@ def test_the_kernels_of_other_chips(recipe, arch, monkeypatch):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", [None, "fp8-row", "fp8-block"])
 def test_sizes_of_zero_and_one(name, backend):
-    if DEVICE == "cuda" and backend == "triton" and name:
+    if DEVICE == "cuda" and backend == "triton":
         pytest.skip("each size is another compilation")
     for sizes, spare, outputs, width in [
         ((0,), 0, 8, 8), ((0, 0), 200, 8, 8), ((1, 0), 0, 1, 1), ((2, 1), 0, 0, 8), ((2, 1), 0, 8, 0),

@@ -12,7 +12,10 @@ from halfstep.spec.formats import scheme_of
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 # Where each quantized GEMM has its right operand, whose rows are the outputs, and that operand's scheme.
-_QUANTIZED_GEMMS: dict[Any, tuple[int, int]] = {cublas_gemm.cublaslt_product: (3, 5), triton_gemm.triton_product: (4, 7)}
+_QUANTIZED_GEMMS: dict[Any, tuple[int, int]] = {
+    cublas_gemm.cublaslt_product: (3, 5),
+    triton_gemm.triton_product: (4, 7),
+}
 
 
 def _narrows(op: Any, args: tuple[Any, ...]) -> bool:
