@@ -100,3 +100,6 @@ def test_a_file_that_an_editor_has_saved(tmp_path):
     with NumericsLog(folder, 2) as log:
         log.write(record(3, {}))
     assert [one["step"] for one in iterate_numerics(folder)] == [1, 2, 3]
+    folder.numerics_file.write_bytes(folder.numerics_file.read_bytes().replace(b"\n", b"\r"))
+    with pytest.raises(InputError, match=r"numerics\.jsonl:1"):  # and not one long line that was cut
+        list(iterate_numerics(folder))

@@ -114,3 +114,16 @@ def test_a_rate_that_blows_the_weights_up_ends_in_failure():
 def test_repeating_data_is_reported():
     assert not runs.train("run.dir=once")["notes"]
     assert "The data will repeat" in runs.train("train.global_batch=128", "train.steps=2")["notes"][0]
+
+
+def test_the_recipe_is_reported_and_may_change_on_a_resume(capsys):
+    with runs.stopping_after(2):
+        assert runs.train()["precision"] == {"dtype": "fp32", "recipe": "none"}
+    assert "Recipe" not in capsys.readouterr().out
+    with runs.stopping_after(3):
+        runs.train("precision.recipe=fp8-delayed")
+    summary = runs.train("precision.recipe=nvfp4", "precision.exclude=qkv")
+    counts = {"quantized_layers": 3, "layers": 5}
+    assert summary["precision"] == {"dtype": "fp32", "recipe": "nvfp4", "support": "emulated"} | counts
+    assert "precision.recipe from fp8-delayed to nvfp4" in summary["notes"][0] and summary["steps"] == 4
+    assert "Recipe  nvfp4 in 3 of 5 layers, emulated here" in capsys.readouterr().out

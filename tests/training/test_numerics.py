@@ -1,5 +1,6 @@
 """The numerics monitor: what it records, and that the run cannot tell it is there."""
 
+import gc
 import json
 import time
 from pathlib import Path
@@ -192,15 +193,27 @@ def test_refusals(overrides, message):
 
 
 @pytest.mark.gpu
+def test_a_probe_between_replays_leaves_a_cuda_graph_as_it_was():
+    shared = ["run.device=cuda", "run.deterministic=true", "train.cuda_graph=true", "data.mock=true", "data.train=null"]
+    shared += ["model.config.hidden_size=256", "model.config.intermediate_size=1024", "data.seq_len=512"]
+    runs.train(*shared, "precision.recipe=fp8-delayed", "run.dir=plain")
+    runs.train(*shared, "precision.recipe=fp8-delayed", "log.numerics_every=3")
+    torch.testing.assert_close(runs.tensors(), runs.tensors("plain"), rtol=0, atol=0)
+    assert [record["step"] for record in numerics()] == [1, 3, 4]
+
+
+@pytest.mark.gpu
 def test_on_a_gpu_the_run_is_the_same_and_takes_no_more_memory():
     shared = ["run.device=cuda", "run.deterministic=true", "precision.recipe=fp8-delayed", "data.mock=true"]
     shared += ["model.config.hidden_size=256", "model.config.intermediate_size=1024", "model.layers=null"]
     shared += ["model.config.num_hidden_layers=12", "data.seq_len=512", "train.global_batch=32", "train.steps=5"]
     shared += ["train.micro_batch=32", "data.train=null"]
     plain = runs.train(*shared, "run.dir=plain")
+    gc.collect()  # or the first run's model would count in the second's peak
     monitored = runs.train(*shared, "log.numerics_every=4")
     assert [record["loss"] for record in runs.records()] == [record["loss"] for record in runs.records("plain")]
     torch.testing.assert_close(runs.tensors(), runs.tensors("plain"), rtol=0, atol=0)
     assert monitored["backends"] == plain["backends"]
-    assert 0.01 < numerics()[-1]["layers"][LAYERS[0]]["weight"]["recipes"]["fp8-delayed"]["rowwise"]["relative_error"]
+    weight = numerics()[-1]["layers"][LAYERS[0]]["weight"]
+    assert 0.02 < weight["recipes"]["fp8-delayed"]["rowwise"]["relative_error"] < 0.04
     assert monitored["peak_memory_gib"] <= 1.05 * plain["peak_memory_gib"]

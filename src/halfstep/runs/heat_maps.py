@@ -100,7 +100,8 @@ def _bands(names: list[str]) -> list[Band]:
         pixels = max(min(max(_MAP_PIXELS // len(names), 2), _LABEL_PIXELS) * len(rows), _LABEL_PIXELS)
         each = pixels / len(rows)
         stride = 1 if each >= _LABEL_PIXELS * 0.75 else math.ceil(2 * _LABEL_PIXELS / each)
-        bands.append(Band(rows, pixels, [((i + 0.5) * each, names[rows[i]]) for i in range(0, len(rows), stride)]))
+        named = range(0, max(len(rows) - stride // 2, 1), stride)  # the last keeps clear of the next band's first
+        bands.append(Band(rows, pixels, [((index + 0.5) * each, names[rows[index]]) for index in named]))
     return bands
 
 
@@ -136,5 +137,5 @@ def _png(pixels: Floats) -> str:
     from matplotlib.image import imsave
 
     output = io.BytesIO()
-    imsave(output, pixels.round().astype(np.uint8), format="png", origin="upper", metadata={"Software": None})
+    imsave(output, pixels.round().astype(np.uint8), format="png", origin="upper")
     return "data:image/png;base64," + base64.b64encode(output.getvalue()).decode()

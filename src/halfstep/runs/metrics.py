@@ -89,7 +89,7 @@ def _lines(path: Path, is_sound: Check | None) -> Iterator[tuple[int, bytes, Rec
             for number, line in enumerate(file, 1):
                 if (record := _record(line)) is not None:
                     yield number, line, record if is_sound is None or is_sound(path, record) else None
-                elif line.endswith(b"\n") and not line.isspace():
+                elif (line.endswith(b"\n") or b"\r" in line) and not line.isspace():
                     yield number, line, None
     except FileNotFoundError:
         return

@@ -91,5 +91,5 @@ class Monitor:
 
     def _remember(self, record: Record) -> None:
         operands = (((name, key), layer[key]) for name, layer in record["layers"].items() for key in OPERANDS)
-        finite = {place: figures["amax"] for place, figures in operands if not figures["non_finite"]}
+        finite: dict[Place, float] = {place: one["amax"] for place, one in operands if not one["non_finite"]}
         self._history.append((record["step"], finite))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from halfstep import hardware
+from halfstep import hardware, ops
 from halfstep.checkpoint import Saver
 from halfstep.data.dataset import Dataset, open_dataset
 from halfstep.errors import RunError
@@ -89,7 +89,8 @@ def _train(
     notes += checkpoints.tidy(folder.checkpoints, done)
     folder.write_config(run.config)
     _keep_tokenizer(run, folder, fresh=resumed is None)
-    _introduce(run, trainer, dataset, folder, done, notes)
+    precision = _describe_precision(run, trainer)
+    _introduce(run, trainer, dataset, folder, done, precision, notes)
     description = resume.describe_run(run, dataset.fingerprint, resumed)
     device = trainer.model.device
     manifest = software_manifest() | hardware.manifest(device)
@@ -98,7 +99,7 @@ def _train(
 
         def write_summary(status: str, **more: str) -> None:
             figures = {**summarize(metrics.records), "peak_memory_gib": hardware.peak_memory_gib(device)}
-            figures["parameters"] = parameter_count(run.model.spec)
+            figures |= {"parameters": parameter_count(run.model.spec), "precision": precision}
             folder.write_summary(
                 {"status": status, **more, **figures, **backends.record(), "notes": notes, "manifest": manifest}
             )
@@ -152,21 +153,35 @@ def _keep_tokenizer(run: Resolved, folder: RunFolder, fresh: bool) -> None:
             partial.rename(folder.tokenizer)
 
 
-def _introduce(
-    run: Resolved, trainer: Trainer, dataset: Dataset, folder: RunFolder, done: int, notes: list[str]
-) -> None:
+def _describe_precision(run: Resolved, trainer: Trainer) -> dict[str, Any]:
     config, model = run.config, trainer.model
-    precision = "BF16" if model.compute_dtype == torch.bfloat16 else "FP32"
-    if quantized := len(trainer.quantization.layers):
-        precision += f" with {quantized} of {len(model.gemm_layers())} layers in {config.precision.recipe},"
+    described = {
+        "dtype": "bf16" if model.compute_dtype == torch.bfloat16 else "fp32",
+        "recipe": config.precision.recipe,
+    }
+    if (recipe := config.precision.as_recipe()) is None:
+        return described
+    support = "emulated" if config.run.kernels == "reference" else ops.recipe_support(recipe, model.device)
+    counts = {"quantized_layers": len(trainer.quantization.layers), "layers": len(model.gemm_layers())}
+    return {**described, **counts, "support": support}
+
+
+def _introduce(
+    run: Resolved, trainer: Trainer, dataset: Dataset, folder: RunFolder, done: int, precision: dict[str, Any],
+    notes: list[str],
+) -> None:  # fmt: skip
+    config, model = run.config, trainer.model
     start = f"resuming after step {done}" if done else "loaded" if run.model.loads_weights else "random weights"
     data = "random tokens" if dataset.train_pairs is None else f"{dataset.train_pairs:,} tokens"
     say(f"Model   {run.model.name}, {parameter_count(model.spec):,} parameters, {start}")
     say(f"Data    {data}, and {dataset.valid_pairs:,} for validation")
     say(
         f"Steps   {config.train.steps:,} of {config.train.global_batch} x {config.data.seq_len} tokens, "
-        f"{run.micro_batch} rows at a time, in {precision} on {hardware.chip(model.device).name}"
+        f"{run.micro_batch} rows at a time, in {precision['dtype'].upper()} on {hardware.chip(model.device).name}"
     )
+    if support := precision.get("support"):
+        meaning = ": its rounding, without its speed" if support == "emulated" else ""
+        say("Recipe  {recipe} in {quantized_layers} of {layers} layers, {support} here".format(**precision) + meaning)
     say(f"Folder  {folder.path}")
     for note in notes:
         say(f"Note    {note}")
