@@ -34,8 +34,8 @@ SECTIONS = {
 PUBLIC = {
     "halfstep": "InputError RunError convert load_config load_model nn ops train",
     "halfstep.nn": (
-        "Attention GatedMLP LayerNorm Linear NormLinear RMSNorm Recipe TransformerLayer backward_dw capture "
-        "update_scales"
+        "Attention GatedMLP GroupedLinear LayerNorm Linear NormLinear RMSNorm Recipe TransformerLayer backward_dw "
+        "capture update_scales"
     ),
     "halfstep.ops": "add_rms_norm attention autotune decode_attention linear_cross_entropy rms_norm rope swiglu",
 }

@@ -30,7 +30,8 @@ def test_a_weight_takes_a_byte_or_half_a_byte(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_forward_pass_is_the_same_and_gradients_pass_through(recipe):
     (layer, frozen), x, upstream = twins(recipe), torch.randn(5, 136, requires_grad=True), torch.randn(5, 40)
-    assert torch.equal(out := frozen(x), layer(x))
+    out = frozen(x)
+    assert torch.equal(out, layer(x))
     out.backward(upstream)
     weight = frozen.state_dict()["weight"]
     assert relative_error(weight, layer.weight) < (0.15 if "fp4" in recipe else 0.04)
@@ -120,6 +121,35 @@ def test_fused_layers_take_frozen_weights(trainable):
     with torch.no_grad():
         assert torch.equal(frozen(x), model(x))
     assert relative_error(*(torch.autograd.grad(one(x), x, upstream)[0] for one in (frozen, model))) < 0.2
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_frozen_groups_are_frozen_layers_side_by_side(recipe):
+    grouped, x = nn.GroupedLinear(3, 136, 40), torch.randn(9, 136, requires_grad=True)
+    grouped.weight.data *= torch.tensor([1, 0.3, 7])[:, None, None]
+    singles = [convert(Linear(136, 40), recipe, frozen=True) for _ in range(3)]
+    for single, weight, bias in zip(singles, grouped.weight, grouped.bias, strict=True):
+        single.load_state_dict({"weight": weight, "bias": bias})
+    out = convert(grouped, recipe, frozen=True).half().float()(x, torch.tensor([4, 4, 9], dtype=torch.int32))
+    expected, upstream = torch.cat([singles[0](x[:4]), singles[2](x[4:])]), torch.randn(9, 40)
+    assert [name for name, _ in grouped.named_parameters()] == ["bias"] and relative_error(out, expected) < 1e-4
+    out.backward(upstream)
+    assert relative_error(x.grad, torch.autograd.grad(expected, x, upstream)[0]) < 1e-6
+    assert relative_error(grouped.bias.grad[2], upstream[4:].sum(0)) < 1e-6
+    assert torch.equal(grouped.state_dict()["weight"], torch.stack([one.state_dict()["weight"] for one in singles]))
+
+
+@pytest.mark.kernel
+def test_frozen_groups_in_the_kernels():
+    backend, offsets = "auto" if DEVICE == "cuda" else "triton", torch.tensor([4, 9], dtype=torch.int32, device=DEVICE)
+    layer = nn.GroupedLinear(2, 64, 32, False, DEVICE, recipe="fp8-current", backend=backend)
+    frozen = convert(copy.deepcopy(layer), "fp8-current", frozen=True)
+    x, upstream = randn(9, 64, dtype=torch.bfloat16).requires_grad_(), randn(9, 32, dtype=torch.bfloat16)
+    out = frozen(x, offsets)
+    assert torch.equal(out, layer(x, offsets))
+    first, second = frozen.state_dict()["weight"]
+    expected = torch.cat([upstream[:4].float() @ first, upstream[4:].float() @ second])
+    assert relative_error(torch.autograd.grad(out, x, upstream)[0], expected) < 1e-2
 
 
 def test_it_compiles_whole():

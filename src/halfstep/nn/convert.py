@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from halfstep.errors import InputError
 from halfstep.nn.embedding import Embedding
-from halfstep.nn.frozen import FrozenLinear, freeze
+from halfstep.nn.frozen import FROZEN_KINDS, Frozen, freeze
+from halfstep.nn.grouped import GroupedLinear
 from halfstep.nn.linear import Linear
 from halfstep.nn.matrix import Matrix
 from halfstep.spec.policy import without
@@ -86,7 +87,7 @@ def _convert_layer(
         layer.defer_weight_grad = defer_weight_grad
     if backend is not None:
         layer.backend = backend
-    if frozen and type(layer) is Linear:
+    if frozen and not isinstance(layer, Frozen):
         freeze(layer)
 
 
@@ -140,8 +141,10 @@ def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
 
 
 def _refusal(layer: nn.Module) -> str | None:
-    if isinstance(layer, Matrix):
+    if isinstance(layer, (Linear, GroupedLinear)):
         return None if layer.staged is None else "a trainer has staged its weight"
+    if isinstance(layer, Matrix):
+        return "a layer of halfstep.compat.te takes its recipe from te.autocast"
     if isinstance(layer, (nn.MultiheadAttention, nn.modules.linear.NonDynamicallyQuantizableLinear)):
         return "MultiheadAttention reads its weights and calls no layer; halfstep.nn.Attention can take its place"
     if not isinstance(layer, nn.Linear):
@@ -156,12 +159,12 @@ def _refusal(layer: nn.Module) -> str | None:
 
 
 def _freezing_refusal(layer: nn.Module, recipe: Recipe | None, frozen: bool, owners: Counter[int]) -> str | None:
-    if isinstance(layer, FrozenLinear):
+    if isinstance(layer, Frozen):
         same = frozen and recipe == layer.recipe
         return None if same else f"it is frozen as {layer.recipe}; load its state dict into a new model"
     if not frozen:
         return None
-    if type(layer) not in (nn.Linear, Linear):
+    if type(layer) not in (nn.Linear, *FROZEN_KINDS):
         return f"a {type(layer).__name__} cannot be frozen"
     if owners[id(layer.weight)] != 1:
         return "its weight is tied to another module or derived by a hook, and freezing would cut that link"

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.nn.grouped import GroupedLinear
 from halfstep.nn.linear import Linear
+from halfstep.nn.matrix import Matrix
+from halfstep.ops.grouped.frozen import dequantize_stack, frozen_grouped_linear
 from halfstep.ops.linear.weight import WEIGHT, GemmWeight
+from halfstep.ops.modes import autocast_input
 from halfstep.ops.quantize import allocate_operand, quantize_both
+from halfstep.ops.quantize.groups import SLOT, equal_groups
 from halfstep.ops.quantize.quantized import Orientations, Quantized, tensors_of
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.formats import Scheme
@@ -33,9 +38,12 @@ class FrozenWeight:
         )
 
 
-class FrozenLinear(Linear):
-    """Made by `freeze`. Its state dict is still that of `torch.nn.Linear`."""
+class Frozen(Matrix):
+    """Made by `freeze`. The state dict stays what it was."""
 
+    stacked: bool
+    in_features: int
+    out_features: int
     weight_data: Tensor
     weight_scales: Tensor
     weight_amax: Tensor | None
@@ -43,8 +51,10 @@ class FrozenLinear(Linear):
 
     @property
     def weight(self) -> FrozenWeight:  # type: ignore[override]
-        shape = torch.Size((self.out_features, self.in_features))
-        return FrozenWeight(shape, self.weight_like.dtype, self.weight_like.device)
+        shape = (self.groups, self.out_features, self.in_features)
+        return FrozenWeight(
+            torch.Size(shape if self.stacked else shape[1:]), self.weight_like.dtype, self.weight_like.device
+        )
 
     def for_gemm(self, dtype: torch.dtype) -> GemmWeight:
         return GemmWeight(None, Orientations(self._quantized(), None), None, self.recipe, self.amax)
@@ -64,11 +74,17 @@ class FrozenLinear(Linear):
         scheme = self._scheme(self.weight_data.device)
         return Quantized(self.weight_data, self.weight_scales, self.weight_amax, scheme, self.in_features)
 
+    def _dequantized(self, quantized: Quantized, dtype: torch.dtype) -> Tensor:
+        if self.stacked:
+            return dequantize_stack(quantized, self.groups, self.out_features, dtype)
+        return quantized.dequantize(dtype).contiguous()
+
     def _allocate(self, like: Tensor) -> None:
         """Scales get the layout of the kernels on every device: cuBLAS reads them by address alone."""
         scheme = self._scheme(like.device)
-        data, scales = allocate_operand(like, scheme, self.out_features, self.in_features, 1, 1)
-        amax = like.new_zeros(1, dtype=torch.float32) if scheme.scaling == "nv" else None
+        rows = self.groups * -(-self.out_features // SLOT) * SLOT if self.stacked else self.out_features
+        data, scales = allocate_operand(like, scheme, rows, self.in_features, 1, self.groups)
+        amax = like.new_zeros(self.groups, dtype=torch.float32) if scheme.scaling == "nv" else None
         parts = {"data": data.zero_(), "scales": scales.zero_(), "amax": amax, "like": like.new_empty(0)}
         for name, tensor in parts.items():
             self.register_buffer(f"weight_{name}", tensor, persistent=False)
@@ -82,7 +98,10 @@ class FrozenLinear(Linear):
         """In place, where a CUDA graph will find it. Delayed scaling has no reason to guess this weight's range."""
         device = self.weight_data.device
         if device.type != "meta":
-            made = quantize_both(Source(values.detach().to(device)), self._scheme(device), True, False, self.backend)
+            source = Source(values.detach().to(device).flatten(0, -2))
+            groups = equal_groups(self.groups, self.out_features, device) if self.stacked else None
+            backend = "reference" if self.backend == "reference" else "auto"  # the layer may not be on its GPU yet
+            made = quantize_both(source, self._scheme(device), True, False, backend, groups=groups)
             assert made.rowwise is not None
             self._fill(made.rowwise)
 
@@ -99,11 +118,11 @@ class FrozenLinear(Linear):
         if old.scheme == self._scheme(self.weight_like.device):
             self._fill(old)
         else:  # to or from the FP8 of gfx942
-            self._store(old.dequantize())
+            self._store(self._dequantized(old, torch.float32))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self._quantized().dequantize(self.weight_like.dtype).contiguous()
+        destination[f"{prefix}weight"] = self._dequantized(self._quantized(), self.weight_like.dtype)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -123,11 +142,26 @@ class FrozenLinear(Linear):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def freeze(layer: Linear) -> None:
+class FrozenLinear(Frozen, Linear):  # type: ignore[misc]
+    stacked = False
+
+
+class FrozenGroupedLinear(Frozen, GroupedLinear):
+    stacked = True
+
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        x = autocast_input(x)
+        return frozen_grouped_linear(x, self.for_gemm(x.dtype), self.weight.shape, offsets, self.bias, self.backend)
+
+
+FROZEN_KINDS: dict[type, type[Frozen]] = {Linear: FrozenLinear, GroupedLinear: FrozenGroupedLinear}
+
+
+def freeze(layer: Matrix) -> None:
     """Quantizes the weight of a layer that has a recipe, and lets go of the parameter."""
     values = layer.weight
     del layer.weight
-    layer.__class__ = FrozenLinear
-    assert isinstance(layer, FrozenLinear)
+    layer.__class__ = FROZEN_KINDS[type(layer)]
+    assert isinstance(layer, Frozen)
     layer._allocate(values)
     layer._store(values)
