@@ -17,16 +17,17 @@ _ALIASES = {
 
 
 def install() -> None:
-    """Makes flash-attn's imports resolve here, and registers `attn_implementation="halfstep"` with transformers.
+    """Makes the imports of flash-attn and Transformer Engine resolve here, and registers a transformers backend.
 
-    An installed flash-attn is shadowed. One that is already imported is an error, and then nothing changes: code that
+    An installed package is shadowed. One that is already imported is an error, and then nothing changes: code that
     holds its functions would go on using them.
     """
     modules = {alias: importlib.import_module(f"{__name__}.{home}") for alias, home in _ALIASES.items()}
+    modules |= importlib.import_module(f"{__name__}.te.paths").modules()
     taken = [alias for alias, module in modules.items() if sys.modules.get(alias) not in (None, module)]
     if taken:
         raise ImportError(f"{taken[0]} is already imported; call halfstep.compat.install() before anything imports it")
-    # First, so that transformers' own search for flash-attn, which runs on import, does not find the aliases.
+    # First, so that transformers' own search for these packages, which runs on import, does not find the aliases.
     importlib.import_module(f"{__name__}.transformers")
     if sys.modules.get("flash_attn_3") is None:
         spec = importlib.machinery.ModuleSpec("flash_attn_3", None, is_package=True)

@@ -12,6 +12,7 @@ from halfstep import ops
 from halfstep.compat import packing
 from halfstep.compat.arguments import Window, fill_level, flash_errors, unpacked
 from halfstep.compat.flash_attn.dropout_map import dropout_map, next_seed
+from halfstep.ops.attention.call import read_window
 
 
 @flash_errors
@@ -115,7 +116,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, layout: dict[str, Any], dropout: float, scale: float | None, causal: bool,
     window: Window, softcap: float, slopes: Tensor | None, deterministic: bool, with_extras: bool,
 ) -> Any:  # fmt: skip
-    window = int(window[0]), 0 if causal else int(window[1])
+    window = read_window(window, causal)
     options: dict[str, Any] = {"window": window, "scale": scale, "softcap": softcap, "alibi_slopes": slopes}
     options |= layout | {"dropout": dropout}
     if not with_extras:

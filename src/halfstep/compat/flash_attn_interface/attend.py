@@ -8,7 +8,7 @@ from torch import Tensor
 from halfstep import ops
 from halfstep.compat import packing
 from halfstep.compat.arguments import Window
-from halfstep.ops.attention.call import Call, check_bounds, check_tensors
+from halfstep.ops.attention.call import Call, check_bounds, check_tensors, read_window
 from halfstep.ops.attention.reference import reference
 
 _WIDEST = 256  # head size of the kernels
@@ -91,7 +91,7 @@ def _run(
 ) -> tuple[Tensor, Any]:  # fmt: skip
     if qv is not None:  # q . k + qv . v is one product over both heads
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
-    left, right = int(options.window[0]), 0 if options.causal else int(options.window[1])
+    left, right = read_window(options.window, options.causal)
     scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
     if max(q.shape[-1], v.shape[-1]) > _WIDEST:
         call = Call(
