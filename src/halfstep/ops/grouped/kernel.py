@@ -43,7 +43,7 @@ def _grouped_product(
     if Bias is not None:
         total += tl.load(Bias + group * columns + right_row).to(tl.float32)
     # The spare slots go on from the last group, so they reach every row after it.
-    live = ((within < count) | (group == groups - 1)) & (row < rows)
+    live = row < tl.where(group == groups - 1, rows, first + count)
     store(Out, tl.where((within < count)[:, None], total, 0.0), row, live, column, columns, PLAN)
 
 
