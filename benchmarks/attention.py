@@ -7,8 +7,6 @@ from a CUDA graph, since in a model the host runs ahead of the GPU; with --eager
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import torch
+from timing import race
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -93,36 +92,7 @@ def error(actual: list[Tensor], expected: list[Tensor]) -> float:
     return float(torch.stack(gaps).max().detach())
 
 
-def milliseconds(run: Callable[[], object], seconds: float) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(3):
-        run()
-    torch.cuda.synchronize()
-    repeats = max(round(3 * seconds / (time.perf_counter() - began)), 1)
-    start.record()
-    for _ in range(repeats):
-        run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats
-
-
-def replayed(run: Callable[[], object]) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        run()
-    return graph.replay
-
-
-def race(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
-    runs = runs if options.eager else {name: replayed(run) for name, run in runs.items()}
-    rounds = [{name: milliseconds(run, 0.4) for name, run in runs.items()} for _ in range(3)]
-    return {name: statistics.median(times[name] for times in rounds) for name in runs}
-
-
-def measure(case: Case) -> dict[str, float]:
+def measure(case: Case, graphs: bool) -> dict[str, float]:
     inputs = [case.random(heads).requires_grad_() for heads in (case.heads, case.kv_heads, case.kv_heads)]
     grad = case.random(case.heads)
     contenders = {"Flex": flex(case), "FA2": flash(case), "portable": ours(case, "triton")}
@@ -133,10 +103,10 @@ def measure(case: Case) -> dict[str, float]:
     runs = {name: partial(both_passes, attend, inputs, grad) for name, attend in contenders.items()}
     for name, run in runs.items():
         assert error(run(), runs["FA2"]()) < 1e-2, f"{name} disagrees with FlashAttention-2 on {case.name}"
-    return race(runs)
+    return race(runs, graphs)
 
 
-def measure_fp8(case: Case) -> dict[str, float]:
+def measure_fp8(case: Case, graphs: bool) -> dict[str, float]:
     """Forward passes alone."""
     wide = [case.random(heads) for heads in (case.heads, case.kv_heads, case.kv_heads)]
     narrow = [x.to(torch.float8_e4m3fn) for x in wide]
@@ -147,7 +117,7 @@ def measure_fp8(case: Case) -> dict[str, float]:
     }
     for name, run in runs.items():
         assert error([run()], [flash(case)(*wide)]) < 0.08, f"{name} disagrees with FlashAttention-2"
-    return race(runs)
+    return race(runs, graphs)
 
 
 def plot(results: dict[str, dict[str, float]], out: Path) -> None:
@@ -173,9 +143,9 @@ if __name__ == "__main__":
     print("| ms | " + " | ".join(NAMES) + " |\n" + "|---" * (len(NAMES) + 1) + "|")
     table = {}
     for each in CASES:
-        row = table[each.name] = measure(each)
+        row = table[each.name] = measure(each, not options.eager)
         print(f"| {each.name} | " + " | ".join(f"{row[name]:.2f}" if name in row else "" for name in NAMES) + " |")
     plot(table, options.out)
     if torch.cuda.get_device_capability() >= (8, 9):
-        for label, value in measure_fp8(CASES[0]).items():
+        for label, value in measure_fp8(CASES[0], not options.eager).items():
             print(f"Forward on {CASES[0].name}, {label}: {value:.2f} ms")

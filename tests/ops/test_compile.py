@@ -44,6 +44,7 @@ def test_every_kernel_compiles_within_the_chips_limits(arch):
     expected = {name for name in launched_kernels() if not name.startswith(absent)}
     assert {binary["name"] for binary in binaries} == expected
     assert [binary for binary in binaries if binary["shared"] > TARGETS[arch][1] or binary["threads"] > 1024] == []
+    assert [binary["name"] for binary in binaries if binary["shared_cast"]] == []
 
 
 def test_new_lengths_compile_nothing():

@@ -9,6 +9,7 @@ import importlib
 import json
 import re
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import triton
@@ -43,6 +44,14 @@ def pretend(arch):
     return binaries
 
 
+def shares_a_cast(ptx):
+    """Whether a pair of FP8 values is both packed into a word and read otherwise, which ptxas 12.8 gets wrong."""
+    casts = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.\w+\s+(%rs\d+),", ptx))
+    packed = {name for pair in re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", ptx) for name in pair}
+    mentions = Counter(re.findall(r"%rs\d+", ptx))
+    return any(mentions[name] > 2 for name in casts & packed)
+
+
 if __name__ == "__main__":
     arch, *workloads = sys.argv[1:]
     binaries = pretend(arch)
@@ -52,4 +61,6 @@ if __name__ == "__main__":
         threads = binary.metadata.num_warps * TARGETS[arch][0].warp_size
         scaled = re.search(r"tcgen05\.mma\S*block_scale|v_mfma_scale", binary.asm.get("ptx") or binary.asm["amdgcn"])
         needs = {"name": name, "shared": binary.metadata.shared, "threads": threads}
-        print(json.dumps(needs | {"block_scaled": bool(scaled)}))
+        print(
+            json.dumps(needs | {"block_scaled": bool(scaled), "shared_cast": shares_a_cast(binary.asm.get("ptx", ""))})
+        )

@@ -79,3 +79,14 @@ def test_out_of_memory_names_the_setting(tmp_path):
             train(tmp_path, "train.global_batch=2048", "train.micro_batch=2048")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("name", ["fp8-current", "fp8-delayed", "fp8-row", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
+def test_each_recipe_follows_its_reference_and_resumes_bit_for_bit(name, tmp_path):
+    settings = (f"precision.recipe={name}", "precision.head=true", "run.deterministic=true")
+    summary, tuned = train(tmp_path / "whole", *settings)
+    _, plain = train(tmp_path / "plain", *settings, "run.kernels=reference")
+    assert [record["loss"] for record in tuned] == pytest.approx([record["loss"] for record in plain], rel=2e-2)
+    assert not any("reference" in name for names in summary["backends"].values() for name in names)
+    train(tmp_path / "parts", *settings, "run.time_limit=1e-9")
+    assert [record["loss"] for record in train(tmp_path / "parts", *settings)[1]] == [one["loss"] for one in tuned]

@@ -29,7 +29,7 @@ def varied(rows, columns, dtype=torch.bfloat16):
     """Rows and columns of very different sizes, with a row of zeros."""
     x = randn(rows, columns) * randn(rows, 1).mul(3).exp() * randn(1, columns).exp()
     x[rows // 2 : rows // 2 + (rows > 1)] = 0
-    return x.to(dtype)
+    return (x.clamp(-6e4, 6e4) if dtype == torch.float16 else x).to(dtype)
 
 
 def assert_same(actual, expected, signed_zeros=True):
@@ -83,8 +83,11 @@ def test_worked_examples(backend):
 
 @pytest.mark.parametrize("scheme", IN_RECIPES, ids=lambda scheme: scheme.key)
 def test_kernels_write_the_references_bytes_in_both_orientations(scheme, dirty_memory):
-    for shape in ((201, 139), (1, 1), (0, 5), (5, 0)):
-        source = Source(varied(*shape, torch.float32 if scheme.square else torch.bfloat16))
+    cases = [(shape, torch.bfloat16) for shape in ((201, 139), (1, 1), (0, 5), (5, 0))] + [((130, 144), torch.float32)]
+    if DEVICE == "cuda":  # each type and each alignment is another binary
+        cases += [((130, 144), torch.bfloat16), ((130, 144), torch.float16), ((201, 139), torch.float32)]
+    for shape, dtype in cases:
+        source = Source(varied(*shape, dtype))
         assert_same(both(source, scheme, "triton"), both(source, scheme, "reference"))
 
 

@@ -11,19 +11,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from halfstep import hardware
 from halfstep.ops.activation.kernel import gated, gated_gradients
+from halfstep.ops.kernel_tiles import tile_corner
 from halfstep.spec.activation import activation_of
 
 FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "num_warps": 8, "num_stages": 4}
 BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "num_warps": 8, "num_stages": 3}
-
-
-@triton.jit
-def _corner(tile, rows, columns, M: tl.constexpr, N: tl.constexpr, BAND: tl.constexpr):
-    """Tiles run down bands of BAND tile rows, so that those in flight share their operands in L2."""
-    band_tiles = BAND * tl.cdiv(columns, N)
-    first = tile // band_tiles * BAND
-    height = tl.minimum(tl.cdiv(rows, M) - first, BAND)
-    return (first + tile % band_tiles % height) * M, tile % band_tiles // height * N
 
 
 @triton.jit
@@ -47,12 +39,12 @@ def _gemm_glu_forward(
 ):  # fmt: skip
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the next tile's loads run ahead
     for tile in tl.range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0), flatten=True):
-        row, column = _corner(tile, rows, columns, M, N, BAND)
+        row, column = tile_corner(tile, rows, columns, M, N, BAND)
         product = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(depth, K)):
             product = tl.dot(X.load([row, step * K]), Weight.load([column, step * K]).T, product)
         finished += tl.num_programs(0)
-        row, column = _corner(finished, rows, columns, M, N, BAND)
+        row, column = tile_corner(finished, rows, columns, M, N, BAND)
         strips = _strips(product.to(tl.bfloat16), STRIPS)
         for index in tl.static_range(STRIPS):
             start = column + index * (N // STRIPS)
@@ -68,7 +60,7 @@ def _gemm_glu_backward(
 ):  # fmt: skip
     """A gate and its up travel as one int32, which gives them the layout of the product."""
     for tile in range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0)):
-        row, column = _corner(tile, rows, columns, M, N, BAND)
+        row, column = tile_corner(tile, rows, columns, M, N, BAND)
         product = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(depth, K)):
             product = tl.dot(Grad.load([row, step * K]), Weight.load([step * K, column]), product)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halfstep import hardware
 from halfstep.ops.activation.kernel import backward_tile, forward_tile, load_tile
+from halfstep.ops.kernel_tiles import tile_corner
 from halfstep.ops.norm.kernel import normalised
 from halfstep.ops.quantize.groups import SLOT
 from halfstep.ops.quantize.kernel_formats import (
@@ -25,25 +26,16 @@ _SLOT = tl.constexpr(SLOT)
 
 
 @triton.jit
-def _locate(
-    tile, Slots, rows, padded_rows, padded_columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr
-):
-    """A tile's corner in the output, its source rows, which of them exist, and its group.
-
-    Tiles run down bands, so that the short pieces of the transpose that neighbours write meet in L2.
-    """
-    band_tiles = BAND * tl.cdiv(padded_columns, COLUMNS)
-    first = tile // band_tiles * BAND
-    height = tl.minimum(tl.cdiv(padded_rows, ROWS) - first, BAND)
-    top, left = (first + tile % band_tiles % height) * ROWS, tile % band_tiles // height * COLUMNS
+def _source_rows(top, Slots, rows, ROWS: tl.constexpr):
+    """The rows of the source that become those of the output from `top`; which of them exist; and their group."""
     within = tl.arange(0, ROWS)[:, None]
     if Slots is None:
-        return top, left, top.to(tl.int64) + within, top + within < rows, tl.zeros_like(top)
+        return top.to(tl.int64) + within, top + within < rows, tl.zeros_like(top)
     else:
         Slot = Slots + top // _SLOT * 3
         within += top % _SLOT
         row = tl.load(Slot).to(tl.int64) + within
-        return top, left, row, (within < tl.load(Slot + 1)) & (row >= 0) & (row < rows), tl.load(Slot + 2)
+        return row, (within < tl.load(Slot + 1)) & (row >= 0) & (row < rows), tl.load(Slot + 2)
 
 
 @triton.jit
@@ -84,27 +76,33 @@ def _read(
 def _quantize_measure(
     X, Grad, Moments, Means, Gain, Shift, Slots, Expected, Amax, RowMax, ColumnMax,
     rows, columns, outputs, padded_rows, padded_columns, groups,
-    SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
+    SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
+    """Reads a tile in strips of rows, so that a column needs one atomic for many rows."""
     # Backwards: the source's end is still in L2, and its start will be when the cast begins.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    top, left, row, live, group = _locate(tile, Slots, rows, padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    top, left = tile_corner(tl.num_programs(0) - 1 - tl.program_id(0), padded_rows, padded_columns, ROWS, COLUMNS, 1)
+    _, _, group = _source_rows(top, Slots, rows, STRIP)
     if Expected is not None:  # noqa: SIM102 (only this test is made when compiling)
         if tl.load(Expected + group) > 0:
             return
-    values = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
-    bits = magnitude_bits(values)
+    peaks = tl.zeros((STRIP, COLUMNS), tl.int32)
+    for start in range(0, ROWS, STRIP):
+        row, live, group = _source_rows(top + start, Slots, rows, STRIP)
+        values = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
+        peaks = tl.maximum(peaks, magnitude_bits(values))
+        if RowMax is not None:
+            place = top + start + tl.arange(0, STRIP)
+            tl.atomic_max(RowMax + place, tl.max(magnitude_bits(values), 1), place < padded_rows, sem="relaxed")
+        elif SCHEME.hadamard:
+            mixed = hadamard(values.T, X.dtype.element_ty)
+            tl.atomic_max(Amax + groups + group, tl.max(magnitude_bits(mixed)), sem="relaxed")
     if RowMax is not None:
-        place, column = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
-        tl.atomic_max(RowMax + place, tl.max(bits, 1), place < padded_rows, sem="relaxed")
-        tl.atomic_max(ColumnMax + column * groups + group, tl.max(bits, 0), column < columns, sem="relaxed")
+        column = left + tl.arange(0, COLUMNS)
+        tl.atomic_max(ColumnMax + column * groups + group, tl.max(peaks, 0), column < columns, sem="relaxed")
     else:
-        amax = tl.max(bits)
-        tl.atomic_max(Amax + group, amax, sem="relaxed")
-        if SCHEME.scaling == "nv":
-            if SCHEME.hadamard:
-                amax = tl.max(magnitude_bits(hadamard(values.T, X.dtype.element_ty)))
-            tl.atomic_max(Amax + groups + group, amax, sem="relaxed")
+        tl.atomic_max(Amax + group, tl.max(peaks), sem="relaxed")
+        if SCHEME.scaling == "nv" and not SCHEME.hadamard:
+            tl.atomic_max(Amax + groups + group, tl.max(peaks), sem="relaxed")
 
 
 @triton.jit
@@ -159,12 +157,24 @@ def _write_rows(
 
 @triton.jit
 def _tensor_scales(Amax, Expected, group, SCHEME: tl.constexpr):
-    amax = tl.load(Amax + group)
+    # Volatile, so that the two orientations cannot be merged into one cast. ptxas 12.8 loses a byte in four of an FP8
+    # cast whose result is both packed into words and taken apart.
+    amax = tl.load(Amax + group, volatile=True)
     target = amax
     if Expected is not None:
         expected = tl.load(Expected + group)
         target = tl.where(expected > 0, expected, amax)
     return float_scales(amax, target, SCHEME)
+
+
+@triton.jit
+def _write_whole(
+    Data, Scales, Amax, Expected, group, tile, top, left, rows, padded, seed, SCHEME: tl.constexpr, NATIVE: tl.constexpr
+):
+    scale, factor = _tensor_scales(Amax, Expected, group, SCHEME)
+    tl.store(Scales + group, scale, tl.program_id(0) == 0)
+    row, column = top + tl.arange(0, tile.shape[0])[:, None], left + tl.arange(0, tile.shape[1])[None, :]
+    _store(Data, encode(tile * factor, row, column, seed, SCHEME, NATIVE), top, left, rows, padded, SCHEME)
 
 
 @triton.jit(
@@ -177,25 +187,25 @@ def _quantize_cast(
     SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
-    top, left, row, live, group = _locate(
-        tl.program_id(0), Slots, rows, padded_rows, padded_columns, ROWS, COLUMNS, BAND
-    )
+    # In bands, so that the short pieces of the transpose that neighbours write meet in L2.
+    top, left = tile_corner(tl.program_id(0), padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    row, live, group = _source_rows(top, Slots, rows, ROWS)
     tile = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
     seed = tl.zeros((1, 1), tl.uint32)
     if SCHEME.stochastic:
         seed += tl.load(Seed).to(tl.uint32, bitcast=True)
     if SCHEME.scaling == "tensor":
-        scale, factor = _tensor_scales(Amax, Expected, group, SCHEME)
+        if Data is not None:
+            _write_whole(
+                Data, Scales, Amax, Expected, group, tile, top, left, out_rows, padded_columns, seed, SCHEME, NATIVE
+            )
+        if DataT is not None:
+            _write_whole(
+                DataT, ScalesT, Amax, Expected, group, tile.T, left, top, columns, padded_rows, seed ^ 0xFFFFFFFF,
+                SCHEME, NATIVE,
+            )  # fmt: skip
         if Expected is not None:
             tl.atomic_max(Amax + group, tl.max(magnitude_bits(tile)), sem="relaxed")
-        place, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
-        data = encode(tile * factor, place, column, seed, SCHEME, NATIVE)
-        if Data is not None:
-            _store(Data, data, top, left, out_rows, padded_columns, SCHEME)
-            tl.store(Scales + group, scale, tl.program_id(0) == 0)
-        if DataT is not None:
-            _store(DataT, data.T, left, top, columns, padded_rows, SCHEME)
-            tl.store(ScalesT + group, scale, tl.program_id(0) == 0)
     elif SCHEME.scaling == "row":
         if Data is not None:
             _write_rows(Data, Scales, RowMax, tile, top, left, out_rows, padded_columns, 1, seed, SCHEME, NATIVE)
@@ -231,14 +241,18 @@ def _quantize_tensor_scales(Amax, Expected, Scales, ScalesT, SCHEME: tl.constexp
     tl.store(ScalesT + tl.program_id(0), scale)
 
 
-def _tiling(scheme: Scheme, measuring: bool, derived: bool) -> dict[str, int]:
-    if scheme.scaling == "block":
-        return {"ROWS": 128, "COLUMNS": 128, "BAND": 1, "num_warps": 8}
-    if scheme.scaling in ("mx", "nv"):
-        return {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4}
+def _tiling(scheme: Scheme, measuring: bool, activates: bool, device: torch.device) -> dict[str, int]:
+    if measuring and scheme.scaling == "row":
+        columns, strip, warps = (128, 16, 4) if activates else (256, 8, 2)
+        return {"ROWS": 128, "COLUMNS": columns, "STRIP": strip, "num_warps": warps}
     if measuring:
-        return {"ROWS": 32, "COLUMNS": 256, "BAND": 1, "num_warps": 4}
-    return {"ROWS": 64, "COLUMNS": 128, "BAND": 2, "num_warps": 4}
+        return {"ROWS": 32, "COLUMNS": 128, "STRIP": 32, "num_warps": 4}
+    if scheme.scaling == "block":
+        two_programs_fit = {"maxnreg": 128} if hardware.nvidia_generation(device) else {}
+        return {"ROWS": 128, "COLUMNS": 128, "BAND": 4, "num_warps": 8, **two_programs_fit}
+    if scheme.scaling == "mx":
+        return {"ROWS": 32, "COLUMNS": 128, "BAND": 8, "num_warps": 4}
+    return {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4}
 
 
 def quantize_tiles(
@@ -272,7 +286,7 @@ def quantize_tiles(
         return (-(-padded_rows // tile["ROWS"]) * -(-padded_columns // tile["COLUMNS"]),)
 
     if measures:
-        tile = _tiling(scheme, True, activation is not None)
+        tile = _tiling(scheme, True, activation is not None, x.device)
         _quantize_measure[grid(tile)](*shared, scheme, activation, **tile)
     sparse = slots is not None or not (rows and columns)  # some scales have no tile to write them
     if sparse and scheme.scaling == "row":
@@ -280,7 +294,7 @@ def quantize_tiles(
     outputs = (*((data, scales) if rowwise else (None, None)), *((data_t, scales_t) if columnwise else (None, None)))
     strides = (*scales.stride(), *scales_t.stride()) if scheme.block else (0, 0, 0, 0)
     native = scheme.element in ("e4m3", "e5m2") and not scheme.stochastic and hardware.casts_to_fp8(x.device)
-    tile = _tiling(scheme, False, activation is not None)
+    tile = _tiling(scheme, False, activation is not None, x.device)
     _quantize_cast[grid(tile)](*shared, seed, *outputs, out_rows, *strides, scheme, activation, native, **tile)
     if scheme.scaling == "tensor" and (sparse or expected is not None):
         _quantize_tensor_scales[(groups,)](whole, expected, scales, scales_t, scheme, num_warps=1)

@@ -42,11 +42,15 @@ def mix32(bits):
 @triton.jit
 def float_scales(amax, target, SCHEME: tl.constexpr):
     """The FP32 scales that decode and encode. `target` is the magnitude to scale for."""
-    encode = tl.minimum(_divide(SCHEME.largest / 2**SCHEME.margin, _float(target)), _LARGEST)
-    encode = tl.where((target > 0) & (target < _INFINITY), encode, 1.0)
+    top, usable = tl.full((), SCHEME.largest / 2**SCHEME.margin, tl.float32), (target > 0) & (target < _INFINITY)
     if SCHEME.power_of_two:
-        encode = _float(encode.to(tl.int32, bitcast=True) & 0x7F800000)
-    return tl.where(amax < _INFINITY, _divide(1.0, encode), float("nan")), encode
+        # The difference of two bit patterns has the exponent of their quotient, at a tenth of a division's cost.
+        exponent = tl.where(usable, tl.minimum((top.to(tl.int32, bitcast=True) - target) >> 23, 127), 0)
+        encode, decode = _float((127 + exponent) << 23), _float(tl.maximum((127 - exponent) << 23, 0x400000))
+    else:
+        encode = tl.where(usable, tl.minimum(_divide(top, _float(target)), _LARGEST), 1.0)
+        decode = _divide(1.0, encode)
+    return tl.where(amax < _INFINITY, decode, float("nan")), encode
 
 
 @triton.jit

@@ -1,0 +1,39 @@
+"""How the benchmarks time. The card is limited by its power, so contenders take turns, and each turn is long."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Run = Callable[[], object]
+
+
+def milliseconds(run: Run, seconds: float) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(3):
+        run()
+    torch.cuda.synchronize()
+    repeats = max(round(3 * seconds / (time.perf_counter() - began)), 1)
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def replayed(run: Run) -> Run:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        run()
+    return graph.replay
+
+
+def race(runs: Mapping[str, Run], graphs: bool = True, seconds: float = 1.2) -> dict[str, float]:
+    """Each one's median of three turns, in ms. With `graphs`, the host's speed does not count."""
+    runs = {name: replayed(run) if graphs else run for name, run in runs.items()}
+    rounds = [{name: milliseconds(run, seconds / 3) for name, run in runs.items()} for _ in range(3)]
+    return {name: statistics.median(times[name] for times in rounds) for name in runs}
