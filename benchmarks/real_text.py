@@ -1,36 +1,81 @@
-"""Trains `small` on real text on the tuned path, and holds its first 20 losses against the reference path's.
+"""Trains `small` on real text in BF16 and with each recipe, and compares the validation losses.
 
-python benchmarks/real_text.py data.train=TEXT data.tokenizer=TOKENIZER [key=value ...]
+python benchmarks/real_text.py FOLDER data.train=TEXT data.tokenizer=TOKENIZER [key=value ...] [--only RUN ...]
+
+Each run has a folder in FOLDER, and one that is complete is not repeated. The recipes share the seed, and so the
+initial weights and the data order, of the first BF16 run. `reference` repeats its first 20 steps in plain PyTorch.
 """
 
+import argparse
 import json
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import halfstep
+from halfstep.spec.precision import RECIPES
 
-# Warm-up outlasts the short runs, so that all runs have the same rates on the steps that are compared.
+# Warm-up outlasts the short run, so that all runs have the same rates on the steps that are compared.
 SETTINGS = "model.source=small data.seq_len=2048 train.global_batch=32 train.micro_batch=16 optim.lr=1e-3"
 SETTINGS += " optim.warmup_steps=40 train.steps=320 train.eval_every=40 checkpoint.every=0"
+SEEDS = {f"bf16-{seed}": [f"run.seed={seed}"] for seed in range(3)}
+RUNS = SEEDS | {name: [f"precision.recipe={name}"] for name in RECIPES}
+RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2"]
 
 
-def run(*overrides: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    with tempfile.TemporaryDirectory() as folder:
-        config = halfstep.load_config("pretrain", [*SETTINGS.split(), *sys.argv[1:], *overrides, f"run.dir={folder}"])
-        summary = halfstep.train(config)
-        return summary, [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+def records(folder: Path) -> list[dict[str, Any]]:
+    """None are returned for a run that is not complete."""
+    summary = folder / "summary.json"
+    if not summary.exists() or json.loads(summary.read_text())["status"] != "complete":
+        return []
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def plot(curves: dict[str, dict[int, float]], out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    base = curves["bf16-0"]
+    steps = list(base)
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    losses, gaps = figure.subplots(1, 2)
+    for axes, value in ((losses, lambda loss, _: loss), (gaps, lambda loss, step: 100 * (loss / base[step] - 1))):
+        lines = {name: [value(curve[step], step) for step in steps] for name, curve in curves.items()}
+        seeds = list(zip(*(line for name, line in lines.items() if name in SEEDS), strict=True))
+        band = [min(each) for each in seeds], [max(each) for each in seeds]
+        axes.fill_between(steps, *band, color="#9ca3af", alpha=0.5, label=f"BF16, {len(seeds[0])} seeds")
+        for name in (name for name in RECIPES if name in lines):
+            axes.plot(steps, lines[name], "--" if name.endswith("fp4") else "-", linewidth=1.3, label=name)
+        axes.set_xlabel("step")
+        axes.spines[["top", "right"]].set_visible(False)
+    losses.set_title("Validation loss")
+    gaps.set_title("Above BF16 with the same seed, %")
+    losses.legend(frameon=False)
+    figure.savefig(out, dpi=110)
+
+
+def report(folder: Path) -> None:
+    runs = {name: found for name in RUNS if (found := records(folder / name))}
+    if "bf16-0" not in runs:
+        return
+    if plain := runs.pop("reference", None):
+        gap = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(runs["bf16-0"], plain, strict=False))
+        print(f"The first {len(plain)} losses are within {gap:.1e} of the reference path's.")
+    curves = {name: {r["step"]: r["valid_loss"] for r in run if "valid_loss" in r} for name, run in runs.items()}
+    last = max(curves["bf16-0"])
+    print("| Run | Tokens | Validation loss | Above BF16 |\n|---|---|---|---|")
+    for name, curve in curves.items():
+        tokens = sum(record["tokens"] for record in runs[name])
+        print(f"| {name} | {tokens:,} | {curve[last]:.4f} | {curve[last] / curves['bf16-0'][last] - 1:+.2%} |")
+    plot(curves, folder / "convergence.png")
 
 
 if __name__ == "__main__":
-    summary, tuned = run()
-    _, plain = run("run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2")
-    result = {
-        "tokens": sum(record["tokens"] for record in tuned),
-        "tokens_per_s": summary["tokens_per_s"],
-        "valid_loss": {record["step"]: round(record["valid_loss"], 3) for record in tuned if "valid_loss" in record},
-        "largest_loss_gap": max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(tuned, plain, strict=False)),
-        "backends": summary["backends"],
-    }
-    print(json.dumps(result))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS))
+    options = parser.parse_args()
+    for chosen in options.only:
+        if not records(home := options.folder / chosen):
+            overrides = [*SETTINGS.split(), *options.overrides, *RUNS[chosen], f"run.dir={home}"]
+            halfstep.train(halfstep.load_config("pretrain", overrides))
+    report(options.folder)

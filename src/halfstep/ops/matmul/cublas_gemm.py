@@ -21,11 +21,17 @@ def refusal(left: Quantized, right: Quantized, dtype: torch.dtype, biased: bool)
     (rows, depth), columns = left.data.shape, right.data.shape[0]
     if not (rows and depth and columns) or columns % 16:
         return "it needs an output whose width is a multiple of 16"
-    if left.scheme.scaling == "block" and (rows % 4 or left.scales.stride(0) != 1):
+    if left.scheme.scaling == "block" and (rows % 4 or not (_is_laid_out(left) and _is_laid_out(right))):
         return "with block scales it needs a multiple of 4 rows, and scales in its own layout"
     if dtype not in (torch.bfloat16, torch.float16, torch.float32) or (biased and dtype == torch.float32):
         return f"it does not write {dtype}{' with a bias' if biased else ''}"
     return None
+
+
+def _is_laid_out(operand: Quantized) -> bool:
+    """As the quantizer kernels write block scales. cuBLASLt takes no strides for them."""
+    rows, blocks = operand.scales.shape
+    return operand.scales.stride() == (((blocks + 3) // 4 * 4, 1) if operand.scheme.square else (1, rows))
 
 
 @torch.compiler.assume_constant_result

@@ -157,9 +157,7 @@ def _write_rows(
 
 @triton.jit
 def _tensor_scales(Amax, Expected, group, SCHEME: tl.constexpr):
-    # Volatile, so that the two orientations cannot be merged into one cast. ptxas 12.8 loses a byte in four of an FP8
-    # cast whose result is both packed into words and taken apart.
-    amax = tl.load(Amax + group, volatile=True)
+    amax = tl.load(Amax + group)
     target = amax
     if Expected is not None:
         expected = tl.load(Expected + group)
@@ -171,6 +169,10 @@ def _tensor_scales(Amax, Expected, group, SCHEME: tl.constexpr):
 def _write_whole(
     Data, Scales, Amax, Expected, group, tile, top, left, rows, padded, seed, SCHEME: tl.constexpr, NATIVE: tl.constexpr
 ):
+    """Each orientation loads its scale and casts for itself.
+
+    ptxas 12.8 loses one byte in four of an FP8 cast whose result is both packed into words and taken apart.
+    """
     scale, factor = _tensor_scales(Amax, Expected, group, SCHEME)
     tl.store(Scales + group, scale, tl.program_id(0) == 0)
     row, column = top + tl.arange(0, tile.shape[0])[:, None], left + tl.arange(0, tile.shape[1])[None, :]
