@@ -82,13 +82,11 @@ class DotProductAttention(AttentionLayer):
         packings = _packings(q, k, layout, mask_type, attention_mask, (cu_seqlens_q, cu_seqlens_kv), slots)
 
         hidden = masks.boolean(attention_mask) if mask_type == "arbitrary" else None
-        longest = [max_seqlen_q, max_seqlen_kv] if layout == "thd" else [q.shape[1], k.shape[1]]
+        longest: list[Any] = [max_seqlen_q, max_seqlen_kv] if layout == "thd" else [q.shape[1], k.shape[1]]
         if mask_type in ("causal", "padding_causal") and not self._lengths_agree(q, k, packings):
-            longest = [
-                size or int(one.bounds.diff().max())
-                for size, one in zip(longest, packings or (None, None), strict=True)
-            ]  # type: ignore[union-attr]
-            hidden, window = masks.top_left_hidden(longest[0] or 0, longest[1] or 0, window[0], q.device), (-1, -1)
+            if packings is not None:
+                longest = [size or int(one.bounds.diff().max()) for size, one in zip(longest, packings, strict=True)]
+            hidden, window = masks.top_left_hidden(longest[0], longest[1], window[0], q.device), (-1, -1)
         if bias is not None and packings is not None:
             bias = packings[1].pack_bias(packings[0].pack_bias(bias[(None,) * (4 - bias.dim())], 2), 3)
         if hidden is not None:

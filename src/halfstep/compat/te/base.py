@@ -145,8 +145,9 @@ class GemmLayer(Layer, Matrix):
         if call.timed:
             self.clock.after_pass()
 
+    @torch.compiler.assume_constant_result
     def _keep_history(self, steps: int) -> None:
-        """It outlasts calls under other recipes."""
+        """It outlasts calls under other recipes. The compiler runs this while it traces, and so finds buffers."""
         if self.amax_history is None or self.amax_history.shape[-1] != steps:
             with torch.inference_mode(False):
                 old = self.amax_history
@@ -168,17 +169,17 @@ class GemmLayer(Layer, Matrix):
             value = master.dequantize(dtype) if recipe is None else stored_for(master, recipe).value
         else:
             value = self.cached(
-                index, call, dtype, lambda: GemmWeight.derive(master, dtype, None, recipe, amax, self.backend).value
+                index, call, lambda: GemmWeight.derive(master, dtype, None, recipe, amax, self.backend).value
             )
         return GemmWeight(master, value, sink, recipe, amax)
 
-    def cached(self, index: int, call: Pass, dtype: torch.dtype, derive: Callable[[], Any]) -> Any:
+    def cached(self, index: int, call: Pass, derive: Callable[[], Any]) -> Any:
         """A quantized weight is kept from the first micro-batch for the later ones."""
         if call.is_first_microbatch is None or call.recipe is None:
             return derive()
-        key = call.recipe, dtype, torch.is_grad_enabled()  # without gradients, only one orientation is made
-        if call.is_first_microbatch or index not in self._cached or self._cached[index][0] != key:
-            self._cached[index] = key, derive()
+        recipe, value = self._cached.get(index, (None, None))
+        if call.is_first_microbatch or recipe != call.recipe or (torch.is_grad_enabled() and value.columnwise is None):
+            self._cached[index] = call.recipe, derive()
         return self._cached[index][1]
 
     def sink_for(self, names: Sequence[str], call: Pass) -> Sink | None:

@@ -156,12 +156,13 @@ class Calls:
         self._repeat = task, number, chosen_again
         if chosen_again:
             return ambient.settings
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is None:
             # A reentrant checkpoint is one node, made before the calls in it. The other kind has no node of its own.
             run = next((run for run in self._runs if run.last > number), None)
-            nested = not torch._C._is_fwd_grad_enabled()  # then its node is numbered by the backward pass
         else:
-            run, nested = next((run for run in reversed(self._runs) if run.first <= number), None), False
+            run = next((run for run in reversed(self._runs) if run.first <= number), None)
+        # The nodes of a checkpoint within a repeat are numbered by the backward pass, which tells nothing.
+        nested = not torch._C._is_fwd_grad_enabled() or (hooks is not None and "_checkpoint_hook" in repr(hooks[0]))
         if run is None or nested:
             raise RuntimeError(_AMBIGUOUS)
         return run.settings

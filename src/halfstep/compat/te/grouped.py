@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from halfstep.compat.arguments import ArgumentError
 from halfstep.compat.te.base import Device, GemmLayer, Initializer, Pass, Tracker, default_init, place, stored_for
+from halfstep.compat.te.contexts import ambient
 from halfstep.compat.te.refusals import check_choice, refuse, refuse_overlap, refuse_sharding
 from halfstep.compat.te.weights import QuantizedTensor
 from halfstep.nn.linear import as_rows, from_rows
@@ -70,7 +71,8 @@ class GroupedLinear(GemmLayer):
             return offsets
         if isinstance(counts, Tensor) or len(counts) != self.num_gemms or min(counts) < 0 or sum(counts) != len(x):
             raise ArgumentError(f"m_splits must be {self.num_gemms} counts that add up to {len(x)} rows, not {counts}")
-        if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        capturing = x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+        if capturing or ambient.settings.graphed:
             raise ArgumentError("in a CUDA graph, m_splits must be a tensor on the device")
         return torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(x.device, non_blocking=True)
 
@@ -85,7 +87,7 @@ class GroupedLinear(GemmLayer):
             stack = torch.stack([weight.detach() for weight in weights])
             return GemmWeight.derive(stack, dtype, None, recipe, amax, self.backend).value
 
-        value = self.cached(0, call, dtype, derive)
+        value = self.cached(0, call, derive)
         return GemmWeight(_Handle.apply(*weights), value, self.sink_for(self.weight_names, call), recipe, amax)
 
 

@@ -58,7 +58,10 @@ class MultiheadAttention(AttentionLayer):
         }  # fmt: skip
 
         def projection(normed: bool, splits: bool, **sizes: int) -> nn.Module:
-            options = common | {"init_method": init_method, "parameters_split": sizes if splits else None}
+            options: dict[str, Any] = common | {
+                "init_method": init_method,
+                "parameters_split": sizes if splits else None,
+            }
             rows = sum(sizes.values())
             return (
                 LayerNormLinear(hidden_size, rows, **options, **norm)

@@ -1,10 +1,6 @@
-"""Whether a recipe runs here. All do, on every device; the reason says when that is by emulation."""
+"""Whether a recipe runs on the current device. The reason says when that is by emulation."""
 
-import torch
-
-from halfstep import hardware
-from halfstep.ops.matmul import cublas_gemm, triton_gemm
-from halfstep.spec.precision import Recipe
+from halfstep.ops.matmul.support import recipe_support
 
 Answer = bool | tuple[bool, str]
 
@@ -26,11 +22,6 @@ def is_nvfp4_available(return_reason: bool = False) -> Answer:
 
 
 def _answer(recipe: str, return_reason: bool) -> Answer:
-    if not return_reason:
-        return True
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    left, right, _ = Recipe(recipe).operands(hardware.uses_fnuz(device))
-    in_cublas = cublas_gemm.takes_scaling(device, left) and cublas_gemm._why_not_here(device, left.scaling) is None
-    in_triton = device.type == "cuda" and not hardware.WHY_NO_TRITON and triton_gemm.is_native(device, left, right)
-    where = hardware.chip(device).name
-    return True, "" if in_cublas or in_triton else f"{recipe} is emulated on {where}: it is exact, but saves no time"
+    support = recipe_support(recipe)
+    runs, reason = support != "unsupported", "" if support == "native" else f"{recipe} is {support} on this device"
+    return (runs, reason) if return_reason else runs

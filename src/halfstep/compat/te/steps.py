@@ -88,13 +88,17 @@ def end_step(clocks: Iterable[Clock]) -> None:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    clocks = [clock for clock in _clocks.values() if clock.layer is not None and clock.layer.amax is not None]
+    clocks = [
+        clock
+        for clock in _clocks.values()
+        if clock.layer is not None and (clock.layer.amax is not None or not clock.held)
+    ]
     stepped = {id(one) for group in optimizer.param_groups for one in group["params"]} if clocks else set()
     due = []
     for clock in clocks:
         holds = any(id(parameter) in stepped for parameter in clock.layer.parameters())
         clock.held |= holds
-        if holds or not clock.held:
+        if clock.layer.amax is not None and (holds or not clock.held):
             clock.follows_optimizer = True
             due.append(clock)
     end_step(due)

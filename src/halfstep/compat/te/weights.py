@@ -90,7 +90,7 @@ class QuantizedTensor(Tensor):
             whole = view(whole)
         return whole
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.dequantize()}, recipe={self._stored.recipe})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
