@@ -126,4 +126,5 @@ def test_the_recipe_is_reported_and_may_change_on_a_resume(capsys):
     counts = {"quantized_layers": 3, "layers": 5}
     assert summary["precision"] == {"dtype": "fp32", "recipe": "nvfp4", "support": "emulated"} | counts
     assert "precision.recipe from fp8-delayed to nvfp4" in summary["notes"][0] and summary["steps"] == 4
-    assert "Recipe  nvfp4 in 3 of 5 layers, emulated here" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "with 3 of 5 linear layers in nvfp4 and the rest in " in out and "nvfp4 is emulated here" in out

@@ -103,8 +103,8 @@ def test_the_activation(change, tensor):
 
 @pytest.mark.parametrize(("change", "tensor"), [(in_forward, "value"), (in_backward, "input gradient")])
 def test_the_loss(change, tensor):
-    real = loss._from_logits
-    with mock.patch.object(loss, "_from_logits", lambda *arguments: tuple(map(change, real(*arguments)))):
+    real = loss.logits_reference
+    with mock.patch.object(loss, "logits_reference", lambda *arguments: tuple(map(change, real(*arguments)))):
         assert found() == ("loss", tensor)
 
 

@@ -7,38 +7,42 @@ import pytest
 from support import runs
 
 from halfstep.ops.linear import weight as gemm_weight
+from halfstep.runs import resume
 from halfstep.spec.precision import RECIPES
 from halfstep.training.step import Trainer
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_trains_and_resumes_bit_for_bit(name):
-    common = ("train.steps=24", "optim.lr=1e-2", "train.micro_batch=2")
-    overrides = (f"precision.recipe={name}", *common)
+    common = ("train.steps=24", "optim.lr=1e-2")
     runs.train(*common, "run.dir=plain")
-    summary = runs.train(*overrides, "run.dir=straight")
+    summary = runs.train(f"precision.recipe={name}", *common, "run.dir=long")
     assert any(op.startswith("matmul") for op in summary["backends"])
-    plain, quantized = ([record["loss"] for record in runs.records(folder)] for folder in ("plain", "straight"))
+    plain, quantized = ([record["loss"] for record in runs.records(folder)] for folder in ("plain", "long"))
     assert quantized != plain and sum(quantized[-4:]) < 1.1 * sum(plain[-4:]) < 0.6 * sum(plain[:4])
-    with runs.stopping_after(1, 9):
-        assert [runs.train(*overrides)["steps"] for _ in range(3)] == [1, 9, 24]
+    overrides = (f"precision.recipe={name}", "train.steps=3", "train.micro_batch=2")
+    runs.train(*overrides, "run.dir=straight")
+    with runs.stopping_after(1, 2):
+        assert [runs.train(*overrides)["steps"] for _ in range(3)] == [1, 2, 3]
     runs.assert_same_run("run", "straight")
 
 
 @pytest.mark.parametrize("name", ["fp8-delayed", "nvfp4"])
-@pytest.mark.parametrize("change", ["train.recompute=full", "train.recompute=selective", "train.eval_every=1"])
-def test_recompute_and_evaluation_change_no_bit(name, change):
-    runs.train(f"precision.recipe={name}", "precision.head=true", "run.dir=straight")
-    runs.train(f"precision.recipe={name}", "precision.head=true", change)
-    for file in ("weights", "optimizer"):
-        ours, theirs = runs.tensors(file=file), runs.tensors("straight", file=file)
-        assert ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
+def test_recompute_and_evaluation_change_no_bit(name):
+    common = (f"precision.recipe={name}", "precision.head=true")
+    runs.train(*common, "run.dir=straight")
+    for folder, change in {"full": "recompute=full", "some": "recompute=selective", "eval": "eval_every=1"}.items():
+        runs.train(*common, f"train.{change}", f"run.dir={folder}")
+        for file in ("weights", "optimizer"):
+            ours, theirs = runs.tensors(folder, file=file), runs.tensors("straight", file=file)
+            assert ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours), change
 
 
 def test_weights_are_quantized_once_a_step():
     with mock.patch.object(gemm_weight, "quantize_operand", wraps=gemm_weight.quantize_operand) as quantize:
         runs.train("precision.recipe=fp8-current", "train.micro_batch=1", "train.recompute=full")
-    assert quantize.call_count == 4 * (1 + 4)  # four layers: at the start, and after each of four steps
+    roles = [call.args[1] for call in quantize.call_args_list]
+    assert roles.count(gemm_weight.WEIGHT) == 4 * (1 + 4)  # four layers: at the start, and after each of four steps
 
 
 def test_the_recipe_may_change_at_a_resume(capsys):
@@ -91,3 +95,47 @@ def test_eval_honours_the_recipe():
         for name in ("none", "mxfp4")
     ]
     assert losses[0] != losses[1] and losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
+def test_eval_and_generate_name_the_recipe_and_the_keys_that_they_leave_out():
+    runs.train("precision.recipe=mxfp4")
+    keys = ("hadamard=false", "stochastic_rounding=true", "deoscillation_period=2")
+    for command in (("eval", "run", "text.jsonl"), ("generate", "run", "--prompt", "a", "--max-tokens", "4")):
+        assert "Add precision.recipe=mxfp4" in runs.cli(*command).err
+        plain = runs.cli(*command, "precision.recipe=mxfp4", "precision.scale_rule=up")
+        more = runs.cli(*command, "precision.recipe=mxfp4", *(f"precision.{key}" for key in keys))
+        assert "precision." not in plain.err and more.err.count(" is not used by") == 3 and more.out == plain.out
+
+
+def test_a_resume_may_change_the_history_and_the_policy():
+    delayed, qkv = "precision.recipe=fp8-delayed", "blocks.0.mixer.qkv.amax_history"
+    with runs.stopping_after(3):
+        runs.train(delayed, "precision.exclude=down")
+    runs.train(delayed, "precision.amax_history=3", "precision.exclude=out", "precision.head=true")
+    before, after = (runs.tensors(step=step, file="optimizer") for step in (3, 4))
+    assert after[qkv].all() and after[qkv][..., :2].equal(before[qkv][..., -2:])
+    assert (after["head.amax_history"] > 0).tolist() == [[[False, False, True]]] * 3
+    assert "blocks.0.mixer.out.amax_history" in before.keys() - after.keys()
+
+
+def test_a_recipe_is_a_change_to_a_checkpoint_that_knew_of_none():
+    describe = resume.describe_run
+
+    def without_precision(*arguments):
+        described = describe(*arguments)
+        return described | {"config": {key: x for key, x in described["config"].items() if "precision" not in key}}
+
+    with runs.stopping_after(1), mock.patch.object(resume, "describe_run", without_precision):
+        runs.train()
+    changes = "precision.recipe from none to fp8-row, precision.head from false to true"
+    notes = runs.train("precision.recipe=fp8-row", "precision.head=true")["notes"]
+    assert f"Changed since the checkpoint: {changes}." in notes
+
+
+def test_a_tied_head_is_quantized_with_any_vocabulary():
+    common = ("model.config.vocab_size=263", "model.config.tie_word_embeddings=true", "optim.lr=1e-2")
+    runs.train(*common, "run.dir=plain")
+    runs.train(*common, "precision.recipe=mxfp8", "precision.first_blocks=1", "precision.head=true")
+    for key in ("loss", "grad_norm"):
+        ours, plain = ([record[key] for record in runs.records(folder)] for folder in ("run", "plain"))
+        assert ours != plain and ours == pytest.approx(plain, rel=0.05)

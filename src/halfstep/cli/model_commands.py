@@ -28,6 +28,14 @@ _MODEL_KEYS = (
     "model.",
     "precision.",
 )
+_FOR_GRADIENTS_AND_UPDATES = (
+    "precision.format",
+    "precision.amax_history",
+    "precision.stochastic_rounding",
+    "precision.hadamard",
+    "precision.deoscillation_period",
+    "precision.deoscillation_ratio",
+)
 _NOT_FOR_EVAL = ("data.train", "data.valid", "data.mock", "model.source")
 
 
@@ -36,7 +44,7 @@ def _config(base: dict[str, Any], overrides: list[str], command: str, used: tupl
     for key in (override.partition("=")[0] for override in overrides):
         if key in _NOT_FOR_EVAL:
             raise InputError(f"{key} cannot be set here: `halfstep {command}` takes its input as arguments.")
-        if not key.startswith((*_MODEL_KEYS, *used)):
+        if key in _FOR_GRADIENTS_AND_UPDATES or not key.startswith((*_MODEL_KEYS, *used)):
             say(f"{key} is not used by `halfstep {command}`.")
     return config
 

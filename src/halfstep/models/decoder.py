@@ -84,7 +84,7 @@ class Decoder(nn.Module):
         return logits.view(*hidden.shape[:-1], -1)
 
     def gemm_layers(self) -> dict[str, Matrix]:
-        """Each layer that has a GEMM, under the name that `precision.layers` knows it by."""
+        """Each layer that has a GEMM, under the name that the policy knows it by."""
         layers = {
             name: layer for name, layer in self.blocks.named_modules(prefix="blocks") if isinstance(layer, Matrix)
         }

@@ -6,6 +6,7 @@ from halfstep.errors import InputError
 from halfstep.runs.checkpoints import Checkpoint
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.architecture import read_architecture, write_architecture
+from halfstep.spec.config import Config
 from halfstep.spec.recipe import flatten
 
 _FIXED = ("data.seq_len", "train.global_batch", "run.seed")
@@ -29,7 +30,7 @@ def describe_run(run: Resolved, data_fingerprint: str, resumed: Checkpoint | Non
 
 def check_resume(run: Resolved, checkpoint: Checkpoint) -> list[str]:
     """The changes since the checkpoint, to report. Raises InputError for one that would make it another run."""
-    before, now = checkpoint.manifest["config"], flatten(run.config)
+    before, now = _config_of(checkpoint, run), flatten(run.config)
     for key in _FIXED:
         if before[key] != now[key]:
             raise _refusal(checkpoint, f"{key} was {before[key]}, and is now {now[key]}")
@@ -44,8 +45,13 @@ def check_resume(run: Resolved, checkpoint: Checkpoint) -> list[str]:
 
 def check_same_data(run: Resolved, data_fingerprint: str, checkpoint: Checkpoint) -> None:
     if checkpoint.manifest["data"] != data_fingerprint:
-        changes = _changes(checkpoint.manifest["config"], flatten(run.config), _STREAM)
+        changes = _changes(_config_of(checkpoint, run), flatten(run.config), _STREAM)
         raise _refusal(checkpoint, f"the data differs ({changes or 'the tokens of data.train have changed'})")
+
+
+def _config_of(checkpoint: Checkpoint, run: Resolved) -> dict[str, Any]:
+    """A version that did not have a key behaved as its default does."""
+    return {**flatten(Config(model=run.config.model)), **checkpoint.manifest["config"]}
 
 
 def _same_model(run: Resolved, checkpoint: Checkpoint) -> bool:
@@ -59,12 +65,13 @@ def _same_model(run: Resolved, checkpoint: Checkpoint) -> bool:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], prefixes: tuple[str, ...]) -> str:
-    # A key that the checkpoint's version did not have is no change.
-    keys = [key for key in now if key.startswith(prefixes) and before.get(key, now[key]) != now[key]]
+    keys = [key for key in now if key.startswith(prefixes) and before[key] != now[key]]
     return ", ".join(f"{key} from {_shown(before[key])} to {_shown(now[key])}" for key in keys)
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
     return "unset" if value in (None, [], {}) else str(value)
 
 

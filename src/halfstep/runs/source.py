@@ -32,6 +32,7 @@ class ModelSource:
     tokenizer: str | None = None  # the model's own, as `load_tokenizer` takes it
     generation_config: dict[str, Any] = field(default_factory=dict)
     seq_len: int | None = None  # what a run was trained with
+    recipe: str = "none"  # likewise
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -93,6 +94,7 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
         tokenizer = RunFolder(checkpoints[0].resolve().parent.parent).tokenizer
         extras["tokenizer"] = str(tokenizer) if tokenizer.is_dir() else None
         extras |= {"generation_config": manifest["generation_config"], "seq_len": manifest["config"]["data.seq_len"]}
+        extras["recipe"] = manifest["config"].get("precision.recipe", "none")
     else:
         folder = fetch(name, ["config.json", "generation_config.json", "tokenizer.json"], key, list(PRESETS))
         if not (folder / "config.json").exists():

@@ -13,8 +13,8 @@ from halfstep.models.load import load_for_inference
 from halfstep.runs.progress import say
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.counts import parameter_count
+from halfstep.spec.policy import quantized_layers
 from halfstep.training.device import check_fits, explaining_out_of_memory, using
-from halfstep.training.precision import Quantization
 from halfstep.training.step import evaluate
 
 
@@ -29,10 +29,14 @@ def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
         say(note)
     if run.model.kind == "preset":
         say(f"{run.model.name} is a preset, so its weights are random.")
+    if run.model.recipe != "none" and "recipe" not in config.precision.model_fields_set:
+        say(f"The model is not quantized here. Add precision.recipe={run.model.recipe} for the recipe it trained with.")
     with using(device, config.run), explaining_out_of_memory(advice):
         model = load_for_inference(run.model, config.run.seed, device, dtype, config.run.kernels)
-        for layer in Quantization(model, config.precision).layers.values():
-            layer.stage(dtype)
+        layers = model.gemm_layers()
+        for name in quantized_layers(config.precision, model.spec):
+            layers[name].set_recipe(config.precision.as_recipe())
+            layers[name].stage(dtype)
         yield model
 
 

@@ -18,7 +18,8 @@ from halfstep.runs.numerics import FORMAT, OPERANDS
 from halfstep.spec.config import Config
 from halfstep.spec.policy import HEAD
 from halfstep.spec.precision import Recipe
-from halfstep.training.probe import keeping_generator, probing
+from halfstep.training.precision import keeping_generator
+from halfstep.training.probe import probing
 from halfstep.training.step import Trainer
 
 Place = tuple[str, ...]  # the keys that lead to a tally's figures in a record

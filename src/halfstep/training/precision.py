@@ -66,17 +66,23 @@ class Quantization:
         if not self._draws:
             yield
             return
-        cuda = self._device.type == "cuda"
-        generator = torch.cuda.default_generators[self._device.index] if cuda else torch.default_generator
-        before = generator.get_state()
-        generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/rounding/{step}".encode()).digest()[:7]))
-        try:
+        with keeping_generator(self._device) as generator:
+            generator.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/rounding/{step}".encode()).digest()[:7]))
             yield
-        finally:
-            generator.set_state(before)
 
     def after_update(self) -> None:
         """The one time in a step that weights are quantized."""
         delayed.advance(self.layers.values())
         for layer in self.layers.values():
             layer.requantize()
+
+
+@contextmanager
+def keeping_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Whatever is drawn within the block is drawn again after it."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    before = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(before)

@@ -17,6 +17,7 @@ from halfstep.ops import backends
 from halfstep.ops.loss import Objective, backward_cross_entropy
 from halfstep.spec.config import Config
 from halfstep.spec.policy import HEAD
+from halfstep.training.precision import keeping_generator
 from halfstep.training.step import Trainer, forward
 
 Watcher = Callable[[str, Tensor, Tensor], None]  # takes a layer's name, its input and its output
@@ -54,17 +55,6 @@ def probing(
                 backward_cross_entropy(hidden_TD, head, labels_T, share, objective, model.backend, partial(watch, HEAD))
             )
         yield torch.stack(sums).sum() * share
-
-
-@contextmanager
-def keeping_generator(device: torch.device) -> Iterator[torch.Generator]:
-    """Whatever is drawn within the block is drawn again after it."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    before = generator.get_state()
-    try:
-        yield generator
-    finally:
-        generator.set_state(before)
 
 
 @contextmanager

@@ -177,12 +177,16 @@ def _introduce(
     say(f"Data    {data}, and {dataset.valid_pairs:,} for validation")
     say(
         f"Steps   {config.train.steps:,} of {config.train.global_batch} x {config.data.seq_len} tokens, "
-        f"{run.micro_batch} rows at a time, in {precision['dtype'].upper()} on {hardware.chip(model.device).name}"
+        f"{run.micro_batch} {'row' if run.micro_batch == 1 else 'rows'} at a time"
     )
-    if support := precision.get("support"):
-        meaning = ": its rounding, without its speed" if support == "emulated" else ""
-        say("Recipe  {recipe} in {quantized_layers} of {layers} layers, {support} here".format(**precision) + meaning)
+    formats = f"in {precision['dtype'].upper()}"
+    if "support" in precision:
+        quantized = "{quantized_layers} of {layers} linear layers in {recipe}".format(**precision)
+        formats = f"with {quantized} and the rest {formats}"
+    say(f"Device  {hardware.chip(model.device).name}, {formats}")
     say(f"Folder  {folder.path}")
+    if precision.get("support") == "emulated":
+        say(f"Note    {precision['recipe']} is emulated here: the run has its rounding, but not its speed.")
     for note in notes:
         say(f"Note    {note}")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from halfstep.compat.arguments import ArgumentError
 from halfstep.compat.te.refusals import refuse_sharding
 from halfstep.ops.backends import use_triton
-from halfstep.ops.loss import Objective, _from_logits, cross_entropy_rows
+from halfstep.ops.loss import Objective, cross_entropy_rows, logits_reference
 from halfstep.ops.modes import first_order
 
 
@@ -34,7 +34,7 @@ def parallel_cross_entropy(
 def token_losses(logits_TV: Tensor, labels_T: Tensor, objective: Objective, backend: str) -> Tensor:
     if use_triton("cross_entropy", backend, logits_TV):
         return _Losses.apply(logits_TV.contiguous(), labels_T, objective)
-    return _from_logits(logits_TV, labels_T, objective)[0]
+    return logits_reference(logits_TV, labels_T, objective)[0]
 
 
 class _Losses(torch.autograd.Function):

@@ -101,7 +101,7 @@ def backward_cross_entropy(
             _, plain = cross_entropy_rows(logits.detach(), labels_T[rows], shares_T[rows], *objective)
             logits.backward(logits.detach())
         else:
-            losses, plain = _from_logits(logits, labels_T[rows], objective)
+            losses, plain = logits_reference(logits, labels_T[rows], objective)
             (losses.sum() * share).backward()
         total += plain.detach().sum()
         del logits  # or two chunks would live at once
@@ -116,7 +116,7 @@ def summed_cross_entropy(hidden_TD: Tensor, weight: GemmWeight, labels_T: Tensor
         return linear_cross_entropy(hidden_TD, weight.value, labels_T, reduction="sum", backend=backend)
     assert weight.master is not None
     sums = [
-        _from_logits(linear(hidden_TD[rows], weight, None, backend), labels_T[rows], Objective())[1].sum()
+        logits_reference(linear(hidden_TD[rows], weight, None, backend), labels_T[rows], Objective())[1].sum()
         for rows in _chunks(hidden_TD, weight.master, "reference")
     ]
     return torch.stack(sums).sum()
@@ -124,10 +124,11 @@ def summed_cross_entropy(hidden_TD: Tensor, weight: GemmWeight, labels_T: Tensor
 
 def reference(hidden_TD: Tensor, weight: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its plain cross entropy."""
-    return _from_logits(hidden_TD @ weight.T, labels_T, objective)
+    return logits_reference(hidden_TD @ weight.T, labels_T, objective)
 
 
-def _from_logits(logits_TV: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+def logits_reference(logits_TV: Tensor, labels_T: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """`reference`, for logits that are already in memory."""
     ignore_index, smoothing, z_loss, softcap = objective
     logits_TV = wide(logits_TV)
     if softcap:
