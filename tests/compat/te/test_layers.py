@@ -172,6 +172,13 @@ def test_initial_values_trackers_and_the_meta_device():
     assert block(randn(2, 4, dtype=torch.bfloat16))[1].numel() == 0
 
 
+def test_reset_parameters_reaches_every_parameter():
+    layer = te.TransformerLayer(8, 8, 2, softmax_type="learnable", qk_norm_type="RMSNorm", device="meta")
+    shaken(layer.to_empty(device=DEVICE), torch.nan)
+    layer.apply(lambda part: getattr(part, "reset_parameters", lambda: None)())
+    assert [name for name, one in layer.named_parameters() if one.isnan().any()] == []
+
+
 class LeavesAMark:
     def __init__(self, path):
         self.path = path
@@ -232,6 +239,8 @@ REFUSALS = {
     "num_splits": lambda: te.DotProductAttention(1, 8)(*randn(3, 2, 1, 1, 8), num_splits=2),
     "alibi_slopes": lambda: te.DotProductAttention(1, 8)(*randn(3, 2, 1, 1, 8), alibi_slopes=randn(1)),
     "cp_size": lambda: te.apply_rotary_pos_emb(randn(2, 1, 1, 4), randn(4, 1, 1, 4), cp_size=2),
+    "modules": lambda: te.make_graphed_callables([te.Linear(8, 8)], [(randn(2, 8),)]),
+    "sample_args": lambda: te.make_graphed_callables(te.Linear(8, 8), randn(1, 2, 8)),
     "pool": lambda: te.make_graphed_callables(te.Linear(8, 8), (randn(2, 8),), pool=(0, 1)),
 }
 

@@ -1,6 +1,7 @@
 import copy
 import io
 import operator
+import pickle
 import re
 import subprocess
 import sys
@@ -260,6 +261,14 @@ def test_checkpoint_repeats_a_trackers_draws_and_needs_no_input_gradient(reentra
     assert (layer.weight.grad == 4).all() and tracker.draws == 7
 
 
+@pytest.mark.gpu
+def test_checkpoint_repeats_the_gpus_draws_for_tensors_passed_by_name():
+    x = torch.ones(256, device="cuda", requires_grad=True)
+    out = te.checkpoint(torch.nn.functional.dropout, input=x, use_reentrant=False)
+    out.sum().backward()
+    assert torch.equal(x.grad, out)
+
+
 def quantized_twin(make, recipe, **options):
     torch.manual_seed(2)
     plain = make(**options)
@@ -430,6 +439,36 @@ def test_graphs_train_as_eager_calls_do(fused):
         run(graphed, x)
     graphed.reset()
     assert relative_error(run(graphed, x[:16], None, None), run(eager, x[:16], None, None)) < 0.02
+
+
+def test_a_module_is_graphed_again_and_keeps_megatrons_flag():
+    plain, layer = alike(LAYERS["linear"], fuse_wgrad_accumulation=True)
+    give_main_grads(layer)
+    layer.weight.grad_added_to_main_grad = True  # as an eager step leaves it
+    for x in (randn(5, 16), randn(3, 16)):
+        te.make_graphed_callables(layer, (x,), enabled=True, recipe=CURRENT)
+        layer.weight.grad_added_to_main_grad = False
+        plain.zero_grad()
+        for one in (plain, layer):
+            run(one, x, True).sum().backward()
+        assert layer.weight.grad_added_to_main_grad
+        assert relative_error(layer.weight.main_grad, plain.weight.grad) < 1e-5
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_copy_of_a_quantized_weight_has_its_layout_and_none_of_its_memory(copier):
+    recipe, x = te.Float8BlockScaling(), randn(5, 16)
+    with te.quantized_model_init(recipe=recipe):
+        layer = te.Linear(16, 256)
+    give_main_grads(layer)
+    twin = copier(layer)
+    assert torch.equal(run(twin, x, None, recipe), run(layer, x, None, recipe))
+    assert isinstance(twin.weight, te.QuantizedTensor) and isinstance(twin.weight, torch.nn.Parameter)
+    assert twin.weight._stored.rows.scales.stride() == layer.weight._stored.rows.scales.stride()
+    twin.weight.data.zero_()
+    twin.weight.main_grad.zero_()
+    assert layer.weight.any() and layer.weight.main_grad.all()
+    assert torch.equal(copier(layer.weight.data[3:5]), layer.weight[3:5])
 
 
 def test_graphs_of_several_callables():

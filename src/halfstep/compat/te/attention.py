@@ -53,9 +53,15 @@ class DotProductAttention(AttentionLayer):
         self.softmax_type, self.return_max_logit = softmax_type, return_max_logit
         self._tracker, self._calls = None if sequence_parallel else get_rng_state_tracker, contexts.Calls()
         self.softmax_offset: nn.Parameter | None = None
+        self._initial_tracker = get_rng_state_tracker
         if softmax_type == "learnable":
-            with forked(get_rng_state_tracker):
-                self.softmax_offset = nn.Parameter(default_init(torch.empty(num_attention_heads, device=place("cuda"))))
+            self.softmax_offset = nn.Parameter(torch.empty(num_attention_heads, device=place("cuda")))
+        self.reset_parameters()
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        if self.softmax_offset is not None and not defer_init:
+            with forked(self._initial_tracker):
+                default_init(self.softmax_offset)
 
     def forward(
         self, query_layer: Tensor, key_layer: Tensor, value_layer: Tensor, attention_mask: Mask = None,

@@ -45,6 +45,10 @@ def make_graphed_callables(
     switches = enabled if isinstance(enabled, tuple) else (enabled,) * len(modules)
     if not len(modules) == len(sample_args) == len(sample_kwargs) == len(switches):
         raise ArgumentError("sample_args, sample_kwargs and a tuple for enabled need one entry for each of the modules")
+    if not all(callable(target) for target in modules):
+        raise ArgumentError("modules must be a module, a function, or a tuple of them")
+    if not all(isinstance(args, tuple | list) for args in sample_args):
+        raise ArgumentError("sample_args must be a tuple of arguments, or for a tuple of modules a tuple of those")
     graphed = tuple(
         _Graphed(target, contexts.read_settings(on, *choices), args, kwargs or {}, num_warmup_iters).installed()
         for target, args, kwargs, on in zip(modules, sample_args, sample_kwargs, switches, strict=True)
@@ -77,10 +81,13 @@ class _Graphed:
     def __init__(
         self, target: Callable[..., Any], settings: contexts.Settings, args: Any, kwargs: dict[str, Any], warmup: int
     ) -> None:
+        if isinstance(earlier := getattr(getattr(target, "forward", None), "__self__", None), _Graphed):
+            earlier._uninstall()
         self._inner, self._settings = _UnderRecipe(target, settings), settings
-        self._first = {_FIRST: None} if _FIRST in kwargs else {}
-        self._captured = capture(self._inner, *args, warmup=warmup, **(kwargs | self._first))
         self._layers = [layer for layer in self._inner.modules() if isinstance(layer, GemmLayer)]
+        self._first = {_FIRST: None} if _FIRST in kwargs else {}
+        self._ready_main_grads(False)
+        self._captured = capture(self._inner, *args, warmup=warmup, **(kwargs | self._first))
         self._mode, self._live, self._in_backward_dw = self._current_mode(), True, False
         for layer in self._timed():
             layer.clock.restart()
@@ -91,6 +98,12 @@ class _Graphed:
         vars(module).update(forward=self.__call__, backward_dw=self.backward_dw, reset=self.reset)
         return module
 
+    def _uninstall(self) -> None:
+        self.reset()
+        own = vars(self._inner.module)
+        own["forward"] = self._inner._function
+        del own["backward_dw"], own["reset"]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._live or self._current_mode() != self._mode:
             return self._inner._function(*args, **kwargs)
@@ -99,10 +112,7 @@ class _Graphed:
         first = kwargs.pop(_FIRST, None)
         for layer in self._timed():
             layer.clock.before_pass(first)
-        for layer in self._layers if first else ():
-            for weight in layer.gemm_weights() if layer.fuse_wgrad_accumulation else ():
-                if weight.requires_grad:
-                    vars(weight)["main_grad"].zero_()
+        self._ready_main_grads(first)
         result = self._captured(*args, **kwargs, **self._first)
         for layer in self._timed():
             layer.clock.after_pass()
@@ -123,6 +133,15 @@ class _Graphed:
         """Frees the graphs. Later calls run eagerly, under the caller's autocast."""
         self._captured.reset()
         self._live = False
+
+    def _ready_main_grads(self, is_first_microbatch: bool | None) -> None:
+        """What a layer does beside adding to `main_grad`, and a replay would leave out."""
+        weights = (weight for layer in self._layers if layer.fuse_wgrad_accumulation for weight in layer.gemm_weights())
+        for own in (vars(weight) for weight in weights if weight.requires_grad and torch.is_grad_enabled()):
+            if is_first_microbatch:
+                own["main_grad"].zero_()
+            if "grad_added_to_main_grad" in own:
+                own["grad_added_to_main_grad"] = True
 
     def _current_mode(self) -> tuple[bool, bool]:
         return (self._inner.module or self._inner).training, torch.is_grad_enabled()

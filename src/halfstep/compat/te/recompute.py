@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils import checkpoint as stock
+from torch.utils._pytree import tree_leaves
 
 from halfstep.compat.te import contexts
 from halfstep.compat.te.refusals import refuse_sharding
@@ -39,7 +40,10 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 tracker().set_states(later_states)
 
     # With no input that needs a gradient, a reentrant checkpoint would leave the weights without theirs.
-    return stock.checkpoint(run, torch.empty(0, requires_grad=True), *args, use_reentrant=reentrant, **options)
+    # Its device tells PyTorch whose generator to repeat, also where the tensors are all passed by name.
+    device = next((one.device for one in tree_leaves((args, kwargs)) if torch.is_tensor(one) and one.is_cuda), "cpu")
+    anchor = torch.empty(0, device=device, requires_grad=True)
+    return stock.checkpoint(run, anchor, *args, use_reentrant=reentrant, **options)
 
 
 def _states(tracker: Callable[[], Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Trainable weights that exist only in quantized form."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -93,15 +94,17 @@ class QuantizedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.dequantize()}, recipe={self._stored.recipe})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        def copied(one: Quantized | None) -> Quantized | None:
-            data, scales, amax = (None if tensor is None else tensor.clone() for tensor in tensors_of(one))
-            return None if one is None else replace(one, data=data, scales=scales, amax=amax)  # type: ignore[arg-type]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A view is saved as its values."""
+        if self._views:
+            return self.dequantize().__reduce_ex__(protocol)
+        return _rebuilt, (self.dtype, self.requires_grad, vars(self))
 
-        stored = replace(self._stored, value=Orientations(*map(copied, self._stored.value)))
-        twin = QuantizedTensor(stored, self).requires_grad_(self.requires_grad)
-        vars(twin).update({**vars(self), "_stored": stored})
-        return memo.setdefault(id(self), twin)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Unlike `clone`, a deep copy of the scales keeps the strides that the GEMMs expect."""
+        if self._views:
+            return self.dequantize()
+        return _rebuilt(self.dtype, self.requires_grad, deepcopy(vars(self), memo))
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -123,6 +126,13 @@ class QuantizedTensor(Tensor):
             if isinstance(one, cls):
                 one._stored.write(wholes[id(one._stored)])
         return written[0] if written and isinstance(result, Tensor) and op._schema.returns[0].alias_info else result
+
+
+def _rebuilt(dtype: torch.dtype, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    stored = attributes["_stored"]
+    made = QuantizedTensor(stored, torch.empty(stored.rows.shape, dtype=dtype, device="meta"))
+    vars(made).update(attributes)
+    return made.requires_grad_(requires_grad)
 
 
 def _view(op: Any, base: QuantizedTensor, args: Any, kwargs: dict[str, Any]) -> Any:
