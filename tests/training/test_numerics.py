@@ -135,7 +135,11 @@ def test_the_error_of_the_recipe_in_use_is_that_of_the_step_itself(recipe):
         trainer.model.blocks["0"].feed_forward_norm.weight.data *= 4
 
     overrides = (f"precision.recipe={recipe}", "log.numerics_every=1", "data.mock=true", "data.train=null")
-    with mock.patch.object(quantized, "quantize_operand", spy), runs.before_steps([3], enlarge):
+    with (
+        mock.patch.object(quantized, "quantize_operand", spy),
+        mock.patch("halfstep.ops.linear.weight.quantize_operand", spy),
+        runs.before_steps([3], enlarge),
+    ):
         runs.train(*overrides, "train.steps=4", "precision.exclude=mixer")
     layers = numerics()[-1]["layers"]
     ours = [layers[LAYERS[3]]["input"], layers[LAYERS[2]]["gradient"]]
