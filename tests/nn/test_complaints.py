@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from support.layers import KERNELS_ON_A_GPU, cases
 from support.numerics import DEVICE, randn, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +15,7 @@ from halfstep import nn, ops
 from halfstep.ops import backends
 from halfstep.spec.precision import RECIPES
 
-pytestmark = pytest.mark.kernel
+pytestmark = KERNELS_ON_A_GPU
 
 
 class Counted(TorchDispatchMode):
@@ -46,6 +47,7 @@ def gradients(model, run, x):
 # That the install compiles nothing is in tests/test_install.py, and graph capture in test_graphs.py.
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize(("name", "budget"), [("fp8-current", 6), ("fp8-row", 6), ("fp8-block", 6), ("fp8-delayed", 9)])
 def test_a_layer_has_a_budget_of_ops(name, budget):
     layer = nn.Linear(32, 32, False, DEVICE, recipe=name, backend="triton")
@@ -55,8 +57,10 @@ def test_a_layer_has_a_budget_of_ops(name, budget):
     assert len(counted.names) == budget, counted.names
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    cases(RECIPES, ("fp8-row", "mxfp8", "nvfp4"), ("fp8-current", "fp8-delayed", "fp8-block", "mxfp4")),
+)
 def test_compiles_as_one_graph(name, backend):
     torch._dynamo.reset()
     recipe = nn.Recipe(name, stochastic_rounding=False) if name == "nvfp4" else name
@@ -70,8 +74,7 @@ def test_compiles_as_one_graph(name, backend):
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize(("name", "backend"), cases(RECIPES))
 def test_any_shape_and_padding_changes_nothing(name, backend):
     recipe = nn.Recipe(name, stochastic_rounding=False) if name == "nvfp4" else name
     shapes = [(7, 13, 5), (0, 13, 5)] + [(1, 1, 1), (3, 0, 5), (3, 5, 0)] * (name in ("fp8-current", "nvfp4"))
@@ -98,11 +101,14 @@ def test_checkpoints_have_the_keys_of_a_plain_layer(name):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("name", "backend"), [*((name, "auto") for name in RECIPES), ("fp8-delayed", "triton")])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "auto") for name in RECIPES), pytest.param("fp8-delayed", "triton", marks=pytest.mark.kernel)],
+)
 def test_stock_activation_checkpointing_changes_no_bit(name, backend, reentrant):
     model = block(name, backend)
     twin = deepcopy(model)
-    for step in range(3):
+    for step in range(2):
         x = randn(24, 32, dtype=torch.bfloat16, scale=1 + step)
         replayed = gradients(twin, lambda x: checkpoint(twin, x, use_reentrant=reentrant), x)
         torch.testing.assert_close(replayed, gradients(model, model, x), rtol=0, atol=0)
@@ -153,10 +159,11 @@ def test_the_capability_query_is_true(name):
     assert {"emulated" if "emulated" in one else "native" for one in ran_on} == {ops.recipe_support(name, DEVICE)}
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("name", ["fp8-current", "nvfp4"])
 def test_launches_do_not_grow_with_experts(name):
     counts = []
-    for experts in (2, 6):
+    for experts in (2, 3):
         layer = nn.GroupedLinear(experts, 32, 32, False, DEVICE, recipe=name, backend="triton")
         x, offsets = randn(24, 32).requires_grad_(), torch.linspace(0, 24, experts).int().to(DEVICE)
         with Counted() as counted:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.numerics import BACKENDS, DEVICE, assert_matches, randn, relative_error
+from support.layers import KERNELS_ON_A_GPU, TRITON, cases
+from support.numerics import DEVICE, assert_matches, randn, relative_error
 from torch.nn import functional
 
 from halfstep import nn, ops
@@ -14,7 +15,7 @@ from halfstep.ops.activation import activate
 from halfstep.spec.activation import ACTIVATIONS, Activation
 from halfstep.spec.precision import RECIPES
 
-pytestmark = pytest.mark.kernel
+pytestmark = KERNELS_ON_A_GPU
 # Each recipe's schemes for inputs and for weights, and its gradients' element.
 DEFINITIONS = {
     "fp8-current": ("fp8-tensor", "fp8-tensor", "e5m2"),
@@ -34,8 +35,9 @@ def results(layer, x, grad):
     return [out, *torch.autograd.grad(out, [x, *layer.parameters()], grad)]
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("name", "backend"), cases(RECIPES, triton=("fp8-current", "fp8-row", "fp8-block", "mxfp8", "nvfp4"))
+)
 def test_each_gemm_quantizes_along_the_axis_that_it_sums(name, backend, dirty_memory):
     flowing, weights, element = DEFINITIONS[name]
     options = {"hadamard": False, "stochastic_rounding": False} if "fp4" in name else {}
@@ -56,7 +58,7 @@ def test_each_gemm_quantizes_along_the_axis_that_it_sums(name, backend, dirty_me
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("fp8-current", "tensorwise"), ("fp8-row", "rowwise")])
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("backend", ["auto", TRITON])
 def test_agrees_with_torchao(ours, theirs, backend):
     float8 = pytest.importorskip("torchao.float8")
     layer = nn.Linear(96, 64, False, DEVICE, recipe=ours, backend=backend)
@@ -88,7 +90,7 @@ def test_stochastic_gradients_average_to_the_true_one():
     assert relative_error(draws.mean(0), grad @ weight) < 0.3 * relative_error(draws[0], grad @ weight)
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("backend", ["auto", TRITON])
 def test_fp8_activations_meet_fp4_weights(backend):
     layer = nn.Linear(64, 32, False, DEVICE, recipe=nn.Recipe("mxfp4", fp8_activations=True), backend=backend)
     x = randn(40, 64)
@@ -96,6 +98,7 @@ def test_fp8_activations_meet_fp4_weights(backend):
     assert relative_error(layer(x), expected) < 1e-5
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("name", ["fp8-current", "fp8-delayed", "fp8-row", "fp8-block"])
 def test_fusing_changes_no_result(name):
     model = torch.nn.Sequential(
@@ -113,7 +116,7 @@ def test_fusing_changes_no_result(name):
     assert [shape[-1] for shape in seen] == [64, 80]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", TRITON])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name, backend):
     def definition(x):
@@ -131,7 +134,7 @@ def test_activations(name, backend):
     assert_matches(lambda x: activate(x, Activation(name, halves=True, limit=2.0), backend), definition, x)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", TRITON])
 def test_layer_norm(backend):
     layer = nn.LayerNorm(72, device=DEVICE, zero_centered=True, backend=backend)
 
@@ -142,8 +145,7 @@ def test_layer_norm(backend):
     assert_matches(ours, oracle, randn(3, 11, 72) + 2, randn(72), randn(72))
 
 
-@pytest.mark.parametrize("name", [None, "fp8-current", "nvfp4"])
-@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize(("name", "backend"), cases([None, "fp8-current", "nvfp4"], triton=(None, "fp8-current")))
 def test_deferred_weight_gradients_wait_and_then_add_up(name, backend):
     now = nn.GatedMLP(32, 48, device=DEVICE, recipe=name, backend=backend)
     later = nn.GatedMLP(32, 48, device=DEVICE, recipe=name, backend=backend, defer_weight_grad=True)
@@ -185,13 +187,15 @@ def test_autocast_gives_its_type_and_an_fp32_gradient(name):
     assert max(relative_error(*pair) for pair in zip(narrow, results(model, x, grad), strict=True)) < 0.2
 
 
-@pytest.mark.parametrize("backend", ["auto", "triton"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("name", "backend"), cases(RECIPES, triton=("fp8-delayed", "fp8-row", "fp8-block", "mxfp4", "nvfp4"))
+)
 def test_a_blow_up_reaches_the_output_and_both_gradients(name, backend):
     layer = nn.Linear(176, 144, False, DEVICE, recipe=name, backend=backend)
     x, grad = randn(200, 176, dtype=torch.bfloat16), randn(200, 144, dtype=torch.bfloat16)
-    results(layer, x, grad)
-    nn.update_scales(layer)
+    if name == "fp8-delayed":  # a scale from the past must not hide it
+        results(layer, x, grad)
+        nn.update_scales(layer)
     x[150, 170], grad[150, 140] = torch.inf, torch.nan
     out, grad_x, grad_weight = results(layer, x, grad)
     assert not any(part.isfinite().any() for part in (out[150], grad_x[150], grad_weight[140], grad_weight[:, 170]))

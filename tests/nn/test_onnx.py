@@ -102,6 +102,13 @@ def test_norms_and_mlps(opset):
     assert "LayerNormalization" in kinds and ("RMSNormalization" in kinds) == (opset == 23)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_norm_keeps_the_type_of_a_narrow_input(dtype):
+    layer, x = nn.RMSNorm(32, dtype=dtype), torch.randn(2, 3, 32).half() * 300
+    (out,) = export(layer, x, opset_version=23)[0](x)
+    assert out.dtype == x.dtype and relative_error(out, layer(x)) < 1e-3
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_transformer_layer_keeps_a_window_wider_than_the_example(device):
     options = {"kv_heads": 2, "rope": 100.0, "qk_norm": True, "causal": True, "window": (5, 0), "sinks": True}

@@ -15,8 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 class Scaled(Protocol):
-    amax: Tensor | None  # [2, 3, groups]: expected and observed, for the input, the weight and the gradient
     amax_history: Tensor | None  # [3, groups, steps], the latest last
+
+    def placed_amax(self) -> Tensor | None:
+        """[2, 3, groups]: expected and observed, for the input, the weight and the gradient."""
 
     def parameters(self) -> Iterable[Tensor]: ...
 
@@ -34,10 +36,8 @@ def advance(layers: Iterable[Scaled]) -> None:
     """A tensor that was not seen, or was all zero or not finite, keeps its history."""
     batches: dict[Any, list[tuple[Tensor, Tensor]]] = {}
     for layer in layers:
-        if layer.amax is not None and layer.amax_history is not None:
-            batches.setdefault((layer.amax.device, layer.amax_history.shape), []).append(
-                (layer.amax, layer.amax_history)
-            )
+        if (amax := layer.placed_amax()) is not None and layer.amax_history is not None:
+            batches.setdefault((amax.device, layer.amax_history.shape), []).append((amax, layer.amax_history))
     for batch in batches.values():
         states, histories = (list(column) for column in zip(*batch, strict=True))
         seen, history = torch.stack(states)[:, 1, ..., None], torch.stack(histories)

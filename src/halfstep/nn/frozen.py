@@ -57,7 +57,9 @@ class Frozen(Matrix):
         )
 
     def for_gemm(self, dtype: torch.dtype) -> GemmWeight:
-        return GemmWeight(None, Orientations(self._quantized(), None), None, self.recipe, self.amax)
+        return GemmWeight(
+            None, Orientations(self._quantized(), None), None, self.recipe, self.placed_amax(), self.amax_handle
+        )
 
     def set_recipe(self, recipe: Recipe | str | None) -> None:
         if as_recipe(recipe) != self.recipe:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from halfstep.nn.matrix import Matrix, is_watched
+from halfstep.nn.matrix import Matrix, runs_only
 from halfstep.ops.linear import linear
 from halfstep.ops.modes import autocast_input
 from halfstep.ops.quantize.source import Pending
@@ -46,7 +46,7 @@ class Linear(Matrix, nn.Linear):
 
 def is_plain(layer: nn.Module) -> bool:
     """Whether `layer` may be fused with its neighbours: nothing has wrapped it, replaced it or hooked into it."""
-    return type(layer).forward is Linear.forward and not is_watched(layer)
+    return runs_only(layer, Linear)
 
 
 def takes_pending(layer: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.nn.linear import Linear, as_rows, from_rows, takes_pending
-from halfstep.nn.matrix import is_watched
+from halfstep.nn.matrix import runs_only
 from halfstep.ops.backends import wide
 from halfstep.ops.modes import autocast_type
 from halfstep.ops.norm import Norm, normalise
@@ -35,7 +35,7 @@ class _Norm(nn.Module):
 
     def feed(self, x_TD: Tensor, residual_TD: Tensor | None, reader: nn.Module | None) -> tuple[Any, Tensor]:
         """The norm of `x + residual`, and that sum. The norm stays pending if its only `reader` quantizes."""
-        if is_watched(self):
+        if not runs_only(self, _Norm):
             total = x_TD if residual_TD is None else x_TD + residual_TD
             return self(total), total
         # Under autocast, an FP32 norm is narrowed on its way to the reader.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halfstep.nn.attention import Attention
 from halfstep.nn.linear import as_rows, from_rows
-from halfstep.nn.matrix import is_watched
+from halfstep.nn.matrix import runs_only
 from halfstep.nn.mlp import GatedMLP
 from halfstep.nn.norm import make_norm
 from halfstep.spec.precision import Recipe
@@ -61,16 +61,12 @@ class TransformerLayer(nn.Module):
 
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
         attention, mlp, x_TD = self.attention, self.mlp, as_rows(x, self.features)
-        if _is_plain(attention, Attention):
+        if runs_only(attention, Attention):
             normed, _ = self.attention_norm.feed(x_TD, None, attention.qkv)
             branch_TD = attention.mix(normed, x, cu_seqlens, positions)
         else:
             branch_TD = attention(self.attention_norm(x), cu_seqlens, positions).flatten(0, -2)
         normed, x_TD = self.mlp_norm.feed(
-            branch_TD.to(x.dtype), x_TD, mlp.gate_up if _is_plain(mlp, GatedMLP) else None
+            branch_TD.to(x.dtype), x_TD, mlp.gate_up if runs_only(mlp, GatedMLP) else None
         )
         return from_rows(x_TD + mlp(normed), x)
-
-
-def _is_plain(layer: nn.Module, kind: type) -> bool:
-    return type(layer) is kind and not is_watched(layer)

@@ -14,27 +14,27 @@ _LIBRARY = torch.library.Library("halfstep", "DEF")
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
 
 
-def kernel_op(module: str, mutates: Sequence[str] = ()) -> Callable[[Allocate], Allocate]:
+def kernel_op(module: str, mutates: Sequence[str] = (), launcher: str = "") -> Callable[[Allocate], Allocate]:
     """Makes an op of a function that only allocates the outputs, and so is also the op's fake.
 
-    The function of the same name in `module` fills them. It gets the arguments and then the outputs. That module
-    is imported on first use, so that the CPU path runs without Triton.
+    `launcher` in `module`, by default of the same name, fills them. It gets the arguments and then the outputs. That
+    module is imported on first use, so that the CPU path runs without Triton.
     """
 
     def register(allocate: Allocate) -> Allocate:
         name = allocate.__name__
 
         @cache
-        def launcher() -> Callable[..., None]:
+        def launch() -> Callable[..., None]:
             if hardware.INTERPRETING:
                 importlib.import_module("halfstep.ops.interpreter").repair()
-            return getattr(importlib.import_module(module), name)
+            return getattr(importlib.import_module(module), launcher or name)
 
         def run(*args: Any) -> Any:
             result = allocate(*args)
             outputs = () if result is None else result if isinstance(result, tuple) else (result,)
             with torch.cuda.device(args[0].get_device()):  # Triton launches on the current device
-                launcher()(*args, *outputs)
+                launch()(*args, *outputs)
             return result
 
         _LIBRARY.define(name + torch.library.infer_schema(allocate, mutates_args=mutates))

@@ -41,13 +41,14 @@ def _in_onnx_export() -> bool:
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    """What autocast would make of an FP32 operand of a matrix product."""
+    """What autocast would make of an operand of a matrix product."""
     dtype = autocast_type(x)
     return x if dtype == x.dtype else x.to(dtype)
 
 
 def autocast_type(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(x.device.type) if x.dtype == torch.float32 and _autocasting(x) else x.dtype
+    casts = x.dtype in (torch.float32, torch.bfloat16, torch.float16) and _autocasting(x)
+    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

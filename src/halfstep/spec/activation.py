@@ -1,7 +1,7 @@
 """The activations of feed-forward layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from halfstep.errors import InputError, did_you_mean
@@ -29,6 +29,8 @@ class Activation:
     halves: bool = False  # all gates come before all ups; otherwise they alternate
     limit: float = 7.0  # of `clamped_swiglu`
     alpha: float = 1.702
+    # Ops take text, not objects. Made once, since a compiler with dynamic shapes cannot put floats into text.
+    key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name not in _ACTIVATIONS:
@@ -37,6 +39,7 @@ class Activation:
             raise InputError(f"There is no activation {self.name!r}; there are {known}.{hint}")
         if not (0 < self.limit < math.inf and 0 < self.alpha < math.inf):
             raise InputError(f"limit and alpha must be finite and above 0, not {self.limit} and {self.alpha}.")
+        object.__setattr__(self, "key", f"{self.name} {int(self.halves)} {self.limit} {self.alpha}")
 
     @property
     def function(self) -> str:
@@ -49,11 +52,6 @@ class Activation:
     @property
     def clamped(self) -> bool:
         return self.name == "clamped_swiglu"
-
-    @property
-    def key(self) -> str:
-        """Ops take text, not objects."""
-        return f"{self.name} {int(self.halves)} {self.limit} {self.alpha}"
 
 
 @cache

@@ -10,16 +10,16 @@ class Element(NamedTuple):
     mantissa: int
     lowest_exponent: int  # of a normal number
     highest_exponent: int
-    largest: float
+    largest: int  # with dynamic shapes, the compiler would take a float for a variable
 
 
 # The FNUZ pair is gfx942's. It has no negative zero: that byte is its NaN.
 ELEMENTS = {
-    "e4m3": Element(8, 3, -6, 8, 448.0),
-    "e5m2": Element(8, 2, -14, 15, 57344.0),
-    "e4m3fnuz": Element(8, 3, -7, 7, 240.0),
-    "e5m2fnuz": Element(8, 2, -15, 15, 57344.0),
-    "e2m1": Element(4, 1, 0, 2, 6.0),
+    "e4m3": Element(8, 3, -6, 8, 448),
+    "e5m2": Element(8, 2, -14, 15, 57344),
+    "e4m3fnuz": Element(8, 3, -7, 7, 240),
+    "e5m2fnuz": Element(8, 2, -15, 15, 57344),
+    "e2m1": Element(4, 1, 0, 2, 6),
 }
 SCALE_RULES = ("up", "floor", "even")
 NVFP4_RANGE = 6.0 * 448.0  # the largest element times the largest block scale
@@ -59,7 +59,7 @@ class Scheme:
 
     @property
     def largest(self) -> float:
-        return ELEMENTS[self.element].largest
+        return float(ELEMENTS[self.element].largest)
 
     @property
     def fnuz(self) -> bool:

@@ -16,6 +16,7 @@ from halfstep.compat.te.steps import Clock
 from halfstep.compat.te.weights import QuantizedTensor, Stored, quantize_weight
 from halfstep.nn import delayed
 from halfstep.nn.matrix import Matrix
+from halfstep.ops.linear.delayed import handle_for
 from halfstep.ops.linear.weight import GemmWeight, Gradient, Sink, WeightGradient
 from halfstep.spec.precision import Recipe
 
@@ -156,22 +157,25 @@ class GemmLayer(Layer, Matrix):
                 self.amax_history = nn.functional.pad(old, (steps - old.shape[-1], 0))
                 expected = self.amax_history.amax(-1)
                 self.amax = torch.stack([expected, torch.zeros_like(expected)])
+                self.amax_handle = handle_for(self)
 
-    def amax_of(self, call: Pass, gemms: slice) -> Tensor | None:
-        if call.recipe is None or not call.recipe.amax_history or self.amax is None:
-            return None
-        return self.amax if self.groups == 1 else self.amax[..., gemms]
+    def amax_of(self, call: Pass, gemms: slice) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The delayed scales, and the handle on them."""
+        amax, handle = self.placed_amax(), self.amax_handle
+        if call.recipe is None or not call.recipe.amax_history or amax is None or handle is None:
+            return None, None
+        return (amax, handle) if self.groups == 1 else (amax[..., gemms], handle[gemms])
 
     def weight_of(self, index: int, call: Pass, dtype: torch.dtype) -> GemmWeight:
         master, recipe = self.stacked(self._gemms[index]), call.recipe
-        sink, amax = self.sink_for(self._gemms[index], call), self.amax_of(call, slice(index, index + 1))
+        sink, (amax, handle) = self.sink_for(self._gemms[index], call), self.amax_of(call, slice(index, index + 1))
         if isinstance(master, QuantizedTensor):
             value = master.dequantize(dtype) if recipe is None else stored_for(master, recipe).value
         else:
             value = self.cached(
                 index, call, lambda: GemmWeight.derive(master, dtype, None, recipe, amax, self.backend).value
             )
-        return GemmWeight(master, value, sink, recipe, amax)
+        return GemmWeight(master, value, sink, recipe, amax, handle)
 
     def cached(self, index: int, call: Pass, derive: Callable[[], Any]) -> Any:
         """A quantized weight is kept from the first micro-batch for the later ones."""
@@ -246,6 +250,7 @@ class GemmLayer(Layer, Matrix):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
+        self.amax_handle = None if self.amax is None else handle_for(self)
         self.clock = Clock(self)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

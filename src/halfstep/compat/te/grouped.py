@@ -78,7 +78,7 @@ class GroupedLinear(GemmLayer):
 
     def _weights(self, call: Pass, dtype: torch.dtype) -> GemmWeight:
         weights: list[Any] = list(self.gemm_weights())
-        recipe, amax = call.recipe, self.amax_of(call, slice(None))
+        recipe, (amax, handle) = call.recipe, self.amax_of(call, slice(None))
 
         def derive() -> Any:
             if recipe is not None and isinstance(weights[0], QuantizedTensor):
@@ -88,7 +88,7 @@ class GroupedLinear(GemmLayer):
             return GemmWeight.derive(stack, dtype, None, recipe, amax, self.backend).value
 
         value = self.cached(0, call, derive)
-        return GemmWeight(_Handle.apply(*weights), value, self.sink_for(self.weight_names, call), recipe, amax)
+        return GemmWeight(_Handle.apply(*weights), value, self.sink_for(self.weight_names, call), recipe, amax, handle)
 
 
 class _Handle(torch.autograd.Function):

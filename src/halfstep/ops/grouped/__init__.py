@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep import hardware
 from halfstep.ops.grouped.products import GroupedGradient, Split, column_sums, product, split_rows
-from halfstep.ops.linear.weight import GRADIENT, INPUT, GemmWeight, Sink, deliver, quantize_operand
+from halfstep.ops.linear.weight import GRADIENT, INPUT, GemmWeight, Sink, deliver, quantize_gradient, quantize_operand
 from halfstep.ops.modes import autocast_input, exporting, first_order, without_autocast
 from halfstep.ops.quantize.quantized import Orientations, Quantized, tensors_of
 from halfstep.ops.quantize.source import Source
@@ -50,7 +50,7 @@ def grouped_linear(
     split = split_rows(offsets, x_TI.shape[0])
     if backend == "reference" and weight.recipe is None and weight.sink is None and not torch.compiler.is_compiling():
         return _twice_differentiable(x_TI, weight.master, split, bias)
-    layer = _Layer(weight.recipe, weight.amax, weight.sink, torch.is_grad_enabled(), backend)
+    layer = _Layer(weight.recipe, weight.amax, weight.amax_handle, weight.sink, torch.is_grad_enabled(), backend)
     return _GroupedLinear.apply(x_TI, weight.master, bias, weight.value, split, layer)
 
 
@@ -85,6 +85,7 @@ def _twice_differentiable(x: Tensor, weight: Tensor, split: Split, bias: Tensor 
 class _Layer(NamedTuple):
     recipe: Recipe | None
     amax: Tensor | None
+    amax_handle: Tensor | None
     sink: Sink | None
     training: bool
     backend: str
@@ -96,6 +97,10 @@ def _orientations(
     if layer.recipe is None or not (rowwise or columnwise):
         return x if rowwise else None, x.T if columnwise else None
     source, record = Source(x.detach()), layer.training
+    if role == GRADIENT:
+        return quantize_gradient(
+            source, layer.recipe, layer.amax, layer.amax_handle, rowwise, columnwise, layer.backend, split.groups
+        )
     return quantize_operand(
         source, role, layer.recipe, layer.amax, rowwise, columnwise, record, layer.backend, split.groups
     )

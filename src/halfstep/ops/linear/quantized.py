@@ -15,13 +15,13 @@ from torch import Tensor
 
 from halfstep import hardware
 from halfstep.ops.linear.weight import (
-    GRADIENT,
     INPUT,
     GemmWeight,
     Sink,
     WeightGradient,
     column_sums,
     deliver,
+    quantize_gradient,
     quantize_operand,
 )
 from halfstep.ops.matmul import matmul
@@ -35,6 +35,7 @@ from halfstep.spec.precision import Recipe
 class _Layer(NamedTuple):
     recipe: Recipe
     amax: Tensor | None
+    amax_handle: Tensor | None
     sink: Sink | None
     activation: Activation | None
     training: bool
@@ -47,7 +48,8 @@ def quantized_linear(
     """The output. With an activation, which needs the kernels and no bias: a handle on its output, and its input."""
     handle, source = x_TI if isinstance(x_TI, Pending) else (x_TI, Source(x_TI.detach()))
     assert weight.recipe is not None
-    layer = _Layer(weight.recipe, weight.amax, weight.sink, activation, torch.is_grad_enabled(), backend)
+    training = torch.is_grad_enabled()
+    layer = _Layer(weight.recipe, weight.amax, weight.amax_handle, weight.sink, activation, training, backend)
     return _QuantizedLinear.apply(handle, weight.master, bias, source, weight.value, layer)
 
 
@@ -77,13 +79,13 @@ class _QuantizedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         x_data, x_scales, x_amax, data, scales, amax, before_activation = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        recipe, delayed, sink, activation, _, backend = ctx.layer
+        recipe, delayed, amax_handle, sink, activation, _, backend = ctx.layer
         schemes = recipe.operands(hardware.uses_fnuz(grad.device))
         source = Source(grad) if activation is None else Source(before_activation, activation, grad)
         rowwise, grad_x, grad_weight = needs_x and ctx.transposed, None, None
         made = Orientations(None, None)
         if rowwise or needs_weight:
-            made = quantize_operand(source, GRADIENT, recipe, delayed, rowwise, needs_weight, True, backend)
+            made = quantize_gradient(source, recipe, delayed, amax_handle, rowwise, needs_weight, backend)
         if made.rowwise is not None:
             grad_x = matmul(
                 made.rowwise, Quantized(data, scales, amax, schemes.weight, source.shape[1]), grad.dtype, backend

@@ -1,6 +1,7 @@
 """A weight as GEMMs see it, and the ways in which its gradient may be delivered."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
+from halfstep.ops.linear.delayed import expected_amax, observe_amax
 from halfstep.ops.matmul import add_matmul, matmul
 from halfstep.ops.modes import exporting
 from halfstep.ops.quantize import quantize_both
@@ -62,6 +64,7 @@ class GemmWeight(NamedTuple):
     sink: Sink | None = None  # takes the weight's gradient, and then autograd gets none
     recipe: Recipe | None = None
     amax: Tensor | None = None  # of delayed scaling, FP32 [2, 3, 1]: expected and observed, for each operand
+    amax_handle: Tensor | None = None  # how a compiled backward pass finds `amax`
 
     @staticmethod
     def derive(
@@ -71,6 +74,7 @@ class GemmWeight(NamedTuple):
         recipe: Recipe | None = None,
         amax: Tensor | None = None,
         backend: str = "auto",
+        amax_handle: Tensor | None = None,
     ) -> "GemmWeight":
         if exporting():
             return GemmWeight(master, master, None, recipe, amax)
@@ -80,7 +84,7 @@ class GemmWeight(NamedTuple):
         groups = equal_groups(master.shape[0], master.shape[1], master.device) if master.dim() == 3 else None
         source = Source(master.detach() if groups is None else master.detach().flatten(0, 1))
         value = quantize_operand(source, WEIGHT, recipe, amax, True, training, training, backend, groups)
-        return GemmWeight(master, value, sink, recipe, amax)
+        return GemmWeight(master, value, sink, recipe, amax, amax_handle)
 
 
 def quantize_operand(
@@ -93,6 +97,24 @@ def quantize_operand(
     return quantize_both(
         source, scheme, rowwise, columnwise, backend, expected=expected, observed=observed, groups=groups
     )
+
+
+def quantize_gradient(
+    source: Source, recipe: Recipe, amax: Tensor | None, handle: Tensor | None, rowwise: bool, columnwise: bool,
+    backend: str, groups: Groups | None = None,
+) -> Orientations:  # fmt: skip
+    if amax is None or handle is None or not torch.compiler.is_compiling():
+        return quantize_operand(source, GRADIENT, recipe, amax, rowwise, columnwise, True, backend, groups)
+    scheme = recipe.operands(hardware.uses_fnuz(source.x.device)).gradient
+    expected = expected_amax(source.x if source.grad is None else source.grad, handle, GRADIENT)
+    seen = torch.zeros_like(expected)
+    rows, columns = quantize_both(
+        source, scheme, rowwise, columnwise, backend, expected=expected, observed=seen, groups=groups
+    )
+    if rows is not None:
+        return Orientations(replace(rows, scales=observe_amax(rows.scales, seen, handle, GRADIENT)), columns)
+    assert columns is not None
+    return Orientations(None, replace(columns, scales=observe_amax(columns.scales, seen, handle, GRADIENT)))
 
 
 def deliver(gradient: Gradient, sink: Sink | None, dtype: torch.dtype) -> Tensor | None:

@@ -57,12 +57,14 @@ def normalise(
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool = False) -> Tensor:
     values = wide(x)
-    if exporting():  # PyTorch's ops become ONNX's LayerNormalization and, from opset 23, RMSNormalization
-        standard = torch.nn.functional.layer_norm if centre else torch.nn.functional.rms_norm
-        out = standard(values, weight.shape, weight.to(values.dtype), eps=eps)
+    if centre and exporting():  # this becomes ONNX's LayerNormalization
+        out = torch.nn.functional.layer_norm(values, weight.shape, weight.to(values.dtype), eps=eps)
         return (out if bias is None else out + bias).to(x.dtype)
     if centre:
         values = values - values.mean(-1, keepdim=True)
+    elif exporting():  # the signs cancel; they keep the exporter from fusing a cast too, which breaks the graph's types
+        values, weight = -values, -weight
+    # From opset 23 the exporter makes RMSNormalization of this line. On a GPU, `rms_norm` has no ONNX form.
     out = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * weight
     return (out if bias is None else out + bias).to(x.dtype)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.spec.formats import NVFP4_RANGE, Scheme
+from halfstep.spec.formats import Scheme
 
 FP8_TYPES = {
     "e4m3": torch.float8_e4m3fn,
@@ -59,7 +59,7 @@ class Quantized:
             bits = torch.where(scales == 0, 1 << 22, scales.int() << 23)  # 2^-127 is subnormal
             scales = torch.where(scales == 255, torch.nan, bits.view(torch.float32))
         elif self.amax is not None:
-            scales = scales.view(torch.float8_e4m3fn).float() * self.amax * (1 / NVFP4_RANGE)
+            scales = scales.view(torch.float8_e4m3fn).float() * self.amax * (1 / (scheme.largest * 448))
         elif scheme.square:
             scales = scales.repeat_interleave(scheme.block, -2)[..., : self.data.shape[-2], :]
         return scales.repeat_interleave(scheme.block, -1)[..., : self.columns] if scheme.block else scales

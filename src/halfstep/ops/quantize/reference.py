@@ -8,10 +8,9 @@ from torch.nn.functional import pad
 
 from halfstep.ops.quantize.groups import SLOT, Groups
 from halfstep.ops.quantize.quantized import FP8_TYPES, Quantized
-from halfstep.spec.formats import HADAMARD_SIGNS, NVFP4_RANGE, Scheme, scheme_of
+from halfstep.spec.formats import HADAMARD_SIGNS, Scheme, scheme_of
 from halfstep.spec.init import mix32
 
-_LARGEST = torch.finfo(torch.float32).max
 NOISE_BITS = 20  # with an element's 4 bits, the sum fits FP32
 
 
@@ -113,8 +112,13 @@ def _divide(top: Tensor | float, bottom: Tensor | float) -> Tensor:
     return torch.full_like(bottom, top) / bottom
 
 
+def _capped(scale: Tensor) -> Tensor:
+    """No float here is a global: with dynamic shapes, the compiler fails on those inside an autograd function."""
+    return scale.clamp(max=torch.finfo(torch.float32).max)
+
+
 def _encode_scale(amax: Tensor, scheme: Scheme) -> Tensor:
-    scale = _divide(scheme.largest / 2**scheme.margin, amax).clamp(max=_LARGEST)
+    scale = _capped(_divide(scheme.largest / 2**scheme.margin, amax))
     scale = torch.where((amax > 0) & amax.isfinite(), scale, 1)
     return (scale.view(torch.int32) & -(1 << 23)).view(torch.float32) if scheme.power_of_two else scale
 
@@ -131,9 +135,9 @@ def _exponent_scales(amax: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 
 def _two_level_scales(amax: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
-    outer = torch.where((whole > 0) & whole.isfinite(), _divide(NVFP4_RANGE, whole).clamp(max=_LARGEST), 1)
+    outer = torch.where((whole > 0) & whole.isfinite(), _capped(_divide(6.0 * 448, whole)), 1)
     inner = (_divide(amax, 6.0) * outer).nan_to_num(448).clamp(max=448).to(torch.float8_e4m3fn)
-    return inner.view(torch.uint8), _divide(1.0, inner.float() * _divide(1.0, outer)).clamp(max=_LARGEST)
+    return inner.view(torch.uint8), _capped(_divide(1.0, inner.float() * _divide(1.0, outer)))
 
 
 def _cast(scaled: Tensor, scheme: Scheme, noise: Tensor | None) -> Tensor:
