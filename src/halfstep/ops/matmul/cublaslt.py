@@ -178,10 +178,11 @@ def _run(
     choice = plan.algorithm(handle)
     # From the allocator on each call, which keeps streams and CUDA graphs apart.
     workspace = left.new_empty(choice.workspace) if choice.workspace else None
+    stream = torch._C._cuda_getCurrentRawStream(device)
     _call(
         "cublasLtMatmul", handle, plan.operation, byref(_ONE), right.data_ptr(), plan.a, left.data_ptr(), plan.b,
         byref(_ONE if adds else _ZERO), out.data_ptr(), plan.d, out.data_ptr(), plan.d, byref(choice),
-        None if workspace is None else workspace.data_ptr(), choice.workspace, torch._C._cuda_getCurrentRawStream(device),
+        None if workspace is None else workspace.data_ptr(), choice.workspace, stream,
     )  # fmt: skip
 
 
