@@ -135,7 +135,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right)
         return
-    takes = total.dtype == torch.float32 and left.element_size() == 2 and hardware.nvidia_generation(total.device) >= 8
+    on_nvidia = total.is_cuda and hardware.nvidia_generation(total.device) >= 8
+    takes = on_nvidia and total.dtype == torch.float32 and left.element_size() == 2
     refusal = None if takes else "it needs an NVIDIA GPU, 16-bit operands and an FP32 gradient"
     if backends.choose("weight_gradient", "auto", total, {"cublas": refusal}) == "cublas":
         cublas_add_product(total, left, right)
