@@ -23,7 +23,7 @@ RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_ever
 
 
 def records(folder: Path) -> list[dict[str, Any]]:
-    """None are returned for a run that is not complete."""
+    """Empty for a run that is not complete."""
     summary = folder / "summary.json"
     if not summary.exists() or json.loads(summary.read_text())["status"] != "complete":
         return []
@@ -47,7 +47,7 @@ def plot(curves: dict[str, dict[int, float]], out: Path) -> None:
         axes.set_xlabel("step")
         axes.spines[["top", "right"]].set_visible(False)
     losses.set_title("Validation loss")
-    gaps.set_title("Above BF16 with the same seed, %")
+    gaps.set_title("Above BF16 with seed 0, %")
     losses.legend(frameon=False)
     figure.savefig(out, dpi=110)
 
