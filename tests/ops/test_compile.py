@@ -41,6 +41,7 @@ def test_every_kernel_compiles_within_the_chips_limits(arch):
     binaries = compiled(arch, "layers", "attention", "decode", "quantizers", "gemms", "grouped_gemms")
     absent = HOPPER_ONLY if arch != "sm90" else GLUON if gluon_refusal() else ()
     absent += ("_attention_amax", "_attention_quantize") * (arch == "gfx1100")  # it has no FP8
+    absent += ("_gemm_expand",) * (arch == "sm100")  # it emulates no format
     expected = {name for name in launched_kernels() if not name.startswith(absent)}
     assert {binary["name"] for binary in binaries} == expected
     assert [binary for binary in binaries if binary["shared"] > TARGETS[arch][1] or binary["threads"] > 1024] == []
