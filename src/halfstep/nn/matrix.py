@@ -10,7 +10,7 @@ from torch.nn.modules import module as every_module
 from halfstep.nn import delayed
 from halfstep.ops.linear.delayed import handle_for
 from halfstep.ops.linear.weight import GemmWeight, Gradient, Sink
-from halfstep.ops.quantize.quantized import Orientations, tensors_of
+from halfstep.ops.quantize.quantized import Orientations, overwrite
 from halfstep.spec.precision import Recipe, as_recipe
 
 
@@ -93,14 +93,11 @@ class Matrix(nn.Module):
         return staged
 
     def requantize(self) -> None:
-        """Refreshes a quantized staged copy in place, where a CUDA graph will find it."""
+        """Refreshes a quantized staged copy."""
         if isinstance(kept := self.staged, Orientations):
             fresh, self.staged = self.stage(self.weight.dtype), kept
             assert isinstance(fresh, Orientations)
-            for old, new in zip(kept, fresh, strict=True):
-                for target, value in zip(tensors_of(old), tensors_of(new), strict=True):
-                    if target is not None and value is not None:
-                        target.copy_(value)
+            overwrite(kept, fresh)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Histories stay FP32 when the layer is cast, and start empty when it leaves the meta device."""

@@ -5,6 +5,7 @@ gradient neither vanishes nor overflows.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ _TILE = 128  # no block of any scheme straddles a multiple of this
 Figures = dict[str, float]
 
 
-class Tally:
+class Tally(ABC):
     """Sums and maxima over all that was added. A NaN stays in both."""
 
     def __init__(self) -> None:
@@ -35,8 +36,8 @@ class Tally:
             totals = self._totals[0] + totals[0], self._totals[1].maximum(totals[1])
         self._count, self._totals = self._count + count, totals
 
-    def _figures(self, totals: list[float]) -> Figures:
-        raise NotImplementedError
+    @abstractmethod
+    def _figures(self, totals: list[float]) -> Figures: ...
 
 
 def read(tallies: Sequence[Tally]) -> list[Figures]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from halfstep.compat.arguments import ArgumentError
 from halfstep.compat.te.refusals import refuse
 from halfstep.ops.linear.weight import WEIGHT, quantize_operand
-from halfstep.ops.quantize.quantized import Orientations, Quantized, tensors_of
+from halfstep.ops.quantize.quantized import Orientations, Quantized, overwrite
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.precision import Recipe
 
@@ -33,13 +33,7 @@ class Stored:
         return self.value.rowwise
 
     def write(self, values: Tensor) -> None:
-        """In place, where a CUDA graph will find it."""
-        for old, new in zip(
-            self.value, quantize_weight(values, self.recipe, self.value.columnwise is not None), strict=True
-        ):
-            for target, fresh in zip(tensors_of(old), tensors_of(new), strict=True):
-                if target is not None and fresh is not None:
-                    target.copy_(fresh)
+        overwrite(self.value, quantize_weight(values, self.recipe, self.value.columnwise is not None))
 
 
 def quantize_weight(values: Tensor, recipe: Recipe, trainable: bool) -> Orientations:

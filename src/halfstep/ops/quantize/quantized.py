@@ -74,3 +74,11 @@ class Orientations(NamedTuple):
 
 def tensors_of(quantized: Quantized | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     return (None, None, None) if quantized is None else (quantized.data, quantized.scales, quantized.amax)
+
+
+def overwrite(kept: Orientations, fresh: Orientations) -> None:
+    """In place, where a CUDA graph will find it."""
+    for old, new in zip(kept, fresh, strict=True):
+        for target, value in zip(tensors_of(old), tensors_of(new), strict=True):
+            if target is not None and value is not None:
+                target.copy_(value)
