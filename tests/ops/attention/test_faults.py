@@ -226,3 +226,12 @@ def zeros(*shape, dtype=torch.float32):
 def test_bad_input_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         attention(**{"q": zeros(1, 8, 4, 16), "k": zeros(1, 8, 2, 16), "v": zeros(1, 8, 2, 16)} | changes)
+
+
+def test_a_packed_gradient_is_not_copied_on_its_way_to_the_kernels():
+    q, k, v = (bf16(8, 2, 16) for _ in range(3))
+    results = attention(q, k, v, cu_seqlens=bounds(0, 3, 8), return_lse=True, backend="triton")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+    ran = {event.key for event in profile.key_averages()}
+    assert "halfstep::attention_backward" in ran and "aten::select_backward" not in ran

@@ -101,7 +101,7 @@ def _run(
         if cu_q is None:
             return reference(q, k, v, call)[:2]
         out, lse, _ = reference(q[None], k[None], v[None], call)
-        return out[0], lse[0]
+        return out.squeeze(0), lse.squeeze(0)
     descales: Any = options.descales if q.element_size() == 1 else None
     result = ops.attention(
         q, k, v, window=(left, right), softcap=options.softcap, scale=scale, cu_seqlens=cu_q, cu_seqlens_k=cu_k,

@@ -89,9 +89,9 @@ def attention(
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     with without_autocast(q):
         out, lse, peaks = _run(inputs, raw, call, deterministic, return_lse, return_max_logits, backend)
-    results = [out[0] if packed else out]
+    results = [out.squeeze(0) if packed else out]  # the backward pass of `out[0]` would copy
     if return_lse:
-        results.append(lse[0] if packed else lse)
+        results.append(lse.squeeze(0) if packed else lse)
     if return_max_logits:
         results.append(peaks.amax((0, 2)) if peaks.numel() else peaks.new_full((heads,), -torch.inf))
     return tuple(results) if len(results) > 1 else results[0]

@@ -58,12 +58,15 @@ def _advance(block, head, tile, work, kv_head, DIRECT: gl.constexpr):
 
 
 @gluon.jit
-def _produce(work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL: gl.constexpr, DIRECT: gl.constexpr):
+def _produce(
+    work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, last_section, TAIL: gl.constexpr, DIRECT: gl.constexpr
+):
     BLOCK: gl.constexpr = shared.q.shape[1]
     ROW_BYTES: gl.constexpr = 2 * (2 * shared.q.shape[2] + TAIL)
     tiles, steps, turn, item = 0, 0, 0, gl.program_id(0)
     while item < work.tiles * work.heads:
-        rank, kv_head = rank_and_head(item, work.tiles, work.section)
+        at_once = gl.where(item < work.tiles * (work.heads - last_section), work.section, last_section)
+        rank, kv_head = rank_and_head(item, work.tiles, at_once)
         tile = read_tile(work.Plan, rank)
         if tile.first < tile.length:
             parts.post(work, turn, rank, kv_head)
@@ -253,10 +256,10 @@ def _consume(work, shared, GradQ, GradK, GradV, slots, keys, scale, GROUP: gl.co
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "heads", "section", "group", "left", "right", "slots", "keys"])
+@gluon.jit(do_not_specialize=["tiles", "heads", "section", "last_section", "group", "left", "right", "slots", "keys"])
 def _attention_hopper_backward(
     Q, K, V, Grad, QTail, KTail, Statistics, GradQ, GradK, GradV,
-    Plan, Drawn, tiles, heads, section, group, left, right, slots, keys, scale,
+    Plan, Drawn, tiles, heads, section, last_section, group, left, right, slots, keys, scale,
     STAGES: gl.constexpr, DIRECT: gl.constexpr,
 ):  # fmt: skip
     TAIL: gl.constexpr = 0 if QTail is None else 64
@@ -282,7 +285,7 @@ def _attention_hopper_backward(
     gl.warp_specialize([
         (_consume, (work, shared, GradQ, GradK, GradV, None if DIRECT else slots, keys, scale, 0, TAIL)),
         (_consume, (work, shared, GradQ, GradK, GradV, None if DIRECT else slots, keys, scale, 1, TAIL)),
-        (_produce, (work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, TAIL, DIRECT)),
+        (_produce, (work, shared, Q, K, V, Grad, QTail, KTail, Statistics, slots, last_section, TAIL, DIRECT)),
     ], [4, 1], [240, 24])  # fmt: skip
 
 
@@ -305,12 +308,14 @@ def backward(
     processors = hardware.chip(q.device).processors
     # Only as many heads at a time as fill the GPU, so that their queries and sums stay in L2.
     at_once = section(kv_heads, round(processors / len(by_key)))
+    # Packed, the last two sections run as one, or the tiles of a long document would end well after all others.
+    at_last = at_once * section(kv_heads // at_once, 2 if packed else 1)
     _attention_hopper_backward[(min(len(by_key) * kv_heads, processors),)](
         parts.rows_of(q, packed, block, width), parts.rows_of(k, packed, 128, width),
         parts.rows_of(v, packed, 128, width), parts.rows_of(grad, packed, block, width), *tails,
         TensorDescriptor.from_tensor(statistics, [2 * block], parts.shared_layout(0, 32, 1)),
         parts.rows_of(grad_q, packed, 64, 64) if direct else sums, grad_k, grad_v,
-        by_key, by_key.new_zeros(1), len(by_key), kv_heads, at_once, heads // kv_heads,
+        by_key, by_key.new_zeros(1), len(by_key), kv_heads, at_once, at_last, heads // kv_heads,
         query_side.reach, key_side.reach, slots, keys, call.scale, STAGES, direct, num_warps=4,
     )  # fmt: skip
     if not direct:
