@@ -14,12 +14,13 @@ from typing import Any
 import halfstep
 from halfstep.spec.precision import RECIPES
 
-# Warm-up outlasts the short run, so that all runs have the same rates on the steps that are compared.
-SETTINGS = "model.source=small data.seq_len=2048 train.global_batch=32 train.micro_batch=16 optim.lr=1e-3"
-SETTINGS += " optim.warmup_steps=40 train.steps=320 train.eval_every=40 checkpoint.every=0"
+# The optimizer is that of `pretrain`. Its warm-up is spelt out, so that the short run has the same rates.
+SETTINGS = "model.source=small data.seq_len=2048 train.global_batch=8 train.micro_batch=8 train.steps=1280"
+SETTINGS += " optim.warmup_steps=64 train.eval_every=160 train.cuda_graph=true checkpoint.every=0"
 SEEDS = {f"bf16-{seed}": [f"run.seed={seed}"] for seed in range(3)}
 RUNS = SEEDS | {name: [f"precision.recipe={name}"] for name in RECIPES}
 RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2"]
+RUNS["reference"] += ["train.cuda_graph=false"]
 
 
 def records(folder: Path) -> list[dict[str, Any]]:
