@@ -25,7 +25,9 @@ def matmul(
 def add_matmul(total: Tensor, left: Quantized, right: Quantized, backend: str) -> None:
     """Adds the product into `total` with no rounding between."""
     chosen = _choose(left, right, total.dtype, backend, False)
-    if chosen == "reference" or not total.is_contiguous():
+    if chosen == "reference":
+        total.add_(reference(left, right))
+    elif not total.is_contiguous():
         total.add_(matmul(left, right, torch.float32, backend))
     elif chosen == "cublas":
         cublas_gemm.add_product(total, left, right)

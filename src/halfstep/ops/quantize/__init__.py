@@ -94,15 +94,15 @@ def quantize_both(
             Quantized(data, scales, amax[0] if two_level else None, scheme, columns) if rowwise else None,
             Quantized(data_t, scales_t, amax[1] if two_level else None, scheme, rows) if columnwise else None,
         )
-        amax = amax[0] if observed is not None else amax
+        if observed is not None:
+            observed.clamp_(min=amax[0])
     else:
         made = Orientations(
             reference.quantize_rows(x, scheme, seed, expected) if rowwise else None,
             reference.quantize_columns(x, scheme, seed, expected) if columnwise else None,
         )
-        amax = x if observed is None else reference.largest_magnitude(x)
-    if observed is not None:
-        observed.clamp_(min=amax)
+        if observed is not None:
+            observed.clamp_(min=reference.largest_magnitude(x))
     return made
 
 
