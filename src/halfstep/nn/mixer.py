@@ -20,6 +20,7 @@ class Documents(NamedTuple):
     positions: Tensor
     cu_seqlens: Tensor | None  # None when every document has `longest` tokens
     longest: int
+    real: Tensor | None = None  # false at padding; None when there is none
 
 
 class KVCache:

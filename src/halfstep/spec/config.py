@@ -129,6 +129,8 @@ class TrainConfig(Section):
     """The share of each label that is spread over the vocabulary. The reported loss leaves it out."""
     z_loss: Number = Field(default=0.0, ge=0)
     """Weight of the squared log-sum-exp of the logits. The reported loss leaves it out."""
+    mtp_loss: Number = Field(default=0.1, ge=0)
+    """Weight of the multi-token prediction loss, if `model.mtp` is on. The reported loss leaves it out."""
     max_skipped_steps: Count = Field(default=5, ge=1)
     """A step with a non-finite loss or gradient is skipped; this many in a row stop the run."""
     cuda_graph: bool = False
@@ -236,6 +238,17 @@ class PrecisionConfig(Section):
         return self
 
 
+class MoeConfig(Section):
+    aux_loss: Annotated[Number, Field(ge=0)] | None = None
+    """Weight of the balance loss. Unset: the family's. The reported loss leaves it out."""
+    z_loss: Number = Field(default=0.0, ge=0)
+    """Weight of the squared log-sum-exp of the router's logits. The reported loss leaves it out."""
+    bias_update: Annotated[Number, Field(ge=0)] | None = None
+    """How far each step moves a router's balance bias against its expert's load. Unset: the family's."""
+    force_balance: bool = False
+    """For benchmarks alone: deal tokens out to the experts in turn, whatever the router says."""
+
+
 class CheckpointConfig(Section):
     every: Count = Field(default=500, ge=0)
     """Steps between checkpoints. The last step is saved too, unless this is 0."""
@@ -274,5 +287,6 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     precision: PrecisionConfig = PrecisionConfig()
+    moe: MoeConfig = MoeConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()

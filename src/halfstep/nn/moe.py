@@ -1,0 +1,109 @@
+"""The mixture of experts. Every token reaches each expert that it chose: none is dropped."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.nn.grouped import GroupedLinear
+from halfstep.nn.matrix import runs_only
+from halfstep.nn.mlp import GatedMLP
+from halfstep.ops import backends
+from halfstep.ops.grouped import grouped_linear
+from halfstep.ops.moe import composed_experts, fused_experts, fuses
+from halfstep.ops.moe.balance import balance_losses
+from halfstep.ops.moe.dispatch import sort_by_expert
+from halfstep.ops.moe.router import Routing, route, router_logits
+from halfstep.spec.model import MoeSpec, RouterSpec
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What a trainer asks of one layer, and what the layer's backward passes report.
+
+    Backward passes, since each micro-batch has exactly one, whatever is recomputed or evaluated.
+    """
+
+    aux_loss: float
+    z_loss: float
+    forced: bool
+    seq_len: int
+    share: float  # of a row of this layer in the step's mean: 1 / (rows x layers)
+    load: Tensor  # int64 [experts]: tokens sent to each
+    losses: Tensor  # FP32 [2]: this layer's share of the balance loss and of the z-loss, with no weight
+
+
+class _Penalise(torch.autograd.Function):
+    """Adds the router's losses to whatever loss its weights lead to, so that no caller has to collect them."""
+
+    @staticmethod
+    def forward(ctx: Any, weights_TK: Tensor, losses: Tensor, load_E: Tensor, balance: Balance) -> Tensor:
+        ctx.save_for_backward(losses, load_E)
+        ctx.balance = balance
+        return weights_TK.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (losses, load_E), balance = ctx.saved_tensors, ctx.balance
+        balance.load.add_(load_E)
+        balance.losses.add_(losses, alpha=balance.share)
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None, None
+        weights = [losses.new_full((), weight * balance.share) for weight in (balance.aux_loss, balance.z_loss)]
+        return grad, torch.stack(weights), None, None
+
+
+class Router(nn.Module):
+    """Always FP32: with fewer bits, scores tie and choices flip."""
+
+    bias: Tensor | None
+    balance_bias: Tensor | None
+
+    def __init__(self, spec: RouterSpec, features: int, backend: str) -> None:
+        super().__init__()
+        self.spec, self.backend = spec, backend
+        self.weight = nn.Parameter(torch.empty(spec.experts, features))
+        self.register_parameter("bias", nn.Parameter(torch.empty(spec.experts)) if spec.bias else None)
+        self.register_buffer("balance_bias", torch.empty(spec.experts) if spec.balance_bias else None)
+        self.balance: Balance | None = None
+
+    def forward(self, x_TD: Tensor, real_T: Tensor | None) -> Routing:
+        balance, logits_TE = self.balance, router_logits(x_TD, self.weight, self.bias, self.backend)
+        dealt_in = balance.seq_len if balance is not None and balance.forced else 0
+        routing = route(logits_TE, self.spec, self.balance_bias, real_T, dealt_in, self.backend)
+        if balance is None or not torch.is_grad_enabled():
+            return routing
+        with torch.set_grad_enabled(bool(balance.aux_loss or balance.z_loss)):
+            losses, load_E = balance_losses(logits_TE, routing, self.spec, real_T, balance.seq_len)
+        return routing._replace(weights=_Penalise.apply(routing.weights, losses, load_E, balance))
+
+
+class _Down(GroupedLinear):
+    """Its input already carries the routing weights. Its bias needs them too, so the mixture adds that."""
+
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        return grouped_linear(x, self.for_gemm(x.dtype), offsets, None, self.backend)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, spec: MoeSpec, features: int, backend: str) -> None:
+        super().__init__()
+        self.spec, self.backend, experts = spec, backend, spec.router.experts
+        self.router = Router(spec.router, features, backend)
+        self.gate_up = GroupedLinear(experts, features, 2 * spec.width, spec.bias, backend=backend)
+        self.down = _Down(experts, spec.width, features, spec.bias, backend=backend)
+        self.shared = GatedMLP(features, spec.shared_width, backend=backend) if spec.shared_width else None
+
+    def forward(self, x_TD: Tensor, real_T: Tensor | None = None) -> Tensor:
+        """A row that is not `real` goes to no expert."""
+        routing, up, down = self.router(x_TD, real_T), self.gate_up, self.down
+        dispatch = sort_by_expert(routing.experts, up.groups, self.backend)
+        rest_TD = None if self.shared is None else self.shared(x_TD)
+        if down.bias is not None:
+            biases_TD = (routing.spread(up.groups) @ backends.wide(down.bias)).to(x_TD.dtype)
+            rest_TD = biases_TD if rest_TD is None else rest_TD + biases_TD
+        shared = x_TD, dispatch, routing.weights, self.spec.activation, rest_TD, self.backend
+        if runs_only(up, GroupedLinear) and runs_only(down, _Down) and fuses(x_TD, self.backend):
+            return fused_experts(up.for_gemm(x_TD.dtype), up.bias, down.for_gemm(x_TD.dtype), *shared)
+        return composed_experts(up, down, *shared)
