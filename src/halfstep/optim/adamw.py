@@ -47,3 +47,7 @@ class AdamW:
             copy = self._copies.get(weight)
             adamw_update(weight, grad, mean, square, copy, scalars, rates, self._backend, settling.get(name))
         return norm
+
+    def figures(self) -> dict[str, Tensor]:
+        """What the last step adds to the metrics, as scalars on the device."""
+        return {}
