@@ -12,6 +12,7 @@ from halfstep.ops.norm import Norm, normalise
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
 from halfstep.ops.rotary import split_and_rope
+from halfstep.ops.rotary.latent import latent_heads
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.precision import RECIPES, Recipe
 from support.decode_workloads import decode  # noqa: F401
@@ -35,6 +36,10 @@ def layers(arch):
     angles = torch.zeros(16, 64)
     for weight in (None, leaf(128, dtype=torch.float32)):
         backward(split_and_rope(leaf(16, 48, 128), 8, angles, angles, weight, weight, 1e-6, "triton"))
+    angles = torch.zeros(16, 32)
+    for interleaved in (False, True):
+        q, kv = leaf(16, 128, 192), leaf(16, 128, 256)
+        backward(latent_heads(q, kv, leaf(16, 64), angles, angles, interleaved, "triton"))
     backward(ops.swiglu(leaf(16, 1024), backend="triton"))
     if arch == "sm90":
         gate_up, down = (GemmWeight.derive(leaf(*shape), torch.bfloat16) for shape in ((512, 256), (256, 256)))

@@ -1,47 +1,20 @@
-"""The decoder: embedding, blocks, norm. It returns hidden states, since the loss owns the head's GEMM.
+"""The decoder: embedding, blocks, norm. It returns hidden states, since the loss owns the head's GEMM."""
 
-A block hands on its last branch's output beside the residual stream, not added to it, so that the next norm can
-do the add in the same pass.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from halfstep.models.block import Block
+from halfstep.models.predictor import Predictor, look_ahead
 from halfstep.models.recompute import recomputed
 from halfstep.nn.embedding import Embedding
-from halfstep.nn.matrix import Matrix, is_watched
-from halfstep.nn.mixer import AttentionMixer, Documents, KVCache, Rotary
-from halfstep.nn.mlp import GatedMLP
+from halfstep.nn.matrix import Matrix
+from halfstep.nn.mixer import Documents, KVCache, Rotary, turning_dim
 from halfstep.nn.norm import RMSNorm
 from halfstep.ops.linear import linear
-from halfstep.spec.model import BlockSpec, ModelSpec
-
-
-class Block(nn.Module):
-    def __init__(self, spec: BlockSpec, model: ModelSpec, backend: str) -> None:
-        super().__init__()
-        self.mixer_norm = RMSNorm(model.hidden_size, model.norm_eps, backend=backend)
-        self.mixer = AttentionMixer(spec.mixer, model.hidden_size, model.norm_eps, backend)
-        self.feed_forward_norm = RMSNorm(model.hidden_size, model.norm_eps, backend=backend)
-        self.feed_forward = GatedMLP(
-            model.hidden_size, spec.feed_forward.width, spec.feed_forward.bias, backend=backend
-        )
-
-    def forward(
-        self,
-        branch_TD: Tensor,
-        stream_TD: Tensor | None,
-        documents: Documents,
-        angles: tuple[Tensor, Tensor],
-        cache: KVCache | None,
-    ) -> tuple[Tensor, Tensor]:
-        mixer, mlp = self.mixer, self.feed_forward
-        x_TD, stream = self.mixer_norm.feed(branch_TD, stream_TD, None if is_watched(mixer) else mixer.qkv)
-        branch_TD = mixer(x_TD, documents, angles, cache)
-        x_TD, stream = self.feed_forward_norm.feed(branch_TD, stream, None if is_watched(mlp) else mlp.gate_up)
-        return mlp(x_TD), stream
+from halfstep.spec.model import ModelSpec
 
 
 class Decoder(nn.Module):
@@ -49,10 +22,14 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.compute_dtype, self.backend, self.recompute = spec, dtype, backend, recompute
         self.embedding = Embedding(spec.vocab_size, spec.hidden_size, backend)
+        if len({(block.mixer.rope, turning_dim(block.mixer)) for block in spec.blocks + spec.predictors}) > 1:
+            raise ValueError("the blocks of a decoder share one table of angles, so they need the same RoPE")
         self.rotary = Rotary(spec.blocks[0].mixer)
         with torch.device("meta"):  # `load.fill` gives the weights their values
             self.blocks = nn.ModuleDict({str(i): Block(block, spec, backend) for i, block in enumerate(spec.blocks)})
-        self.blocks.to_empty(device=self.embedding.weight.device)
+            self.predictors = nn.ModuleList(Predictor(block, spec, backend) for block in spec.predictors)
+        for layers in (self.blocks, self.predictors):
+            layers.to_empty(device=self.embedding.weight.device)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, backend=backend)
         self.head = None if spec.tied else Embedding(spec.vocab_size, spec.hidden_size, backend)
 
@@ -79,16 +56,48 @@ class Decoder(nn.Module):
             branch_TD, stream_TD = recomputed(self.recompute, block, branch_TD, stream_TD, documents, angles, cache)
         return self.norm.feed(branch_TD, stream_TD, None)[0].view(*tokens.shape, -1)
 
+    def predict(
+        self, hidden_TD: Tensor, tokens_T: Tensor, labels_T: Tensor, documents: Documents
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Multi-token prediction: for each depth, hidden states `[T, D]` that are ready for the head, and labels `[T]`.
+
+        `hidden_TD` is what `forward(tokens_T, documents)` returned, or a detached copy; `labels_T` are the main loss's
+        own. At depth k, from 1, position i reads `tokens_T[i + k]` and has the label `labels_T[i + k]`. Where i + k is
+        not in the document of i, or i is padding, the label is IGNORE and the position goes to no expert. So the
+        labels that count at depth k are those with `labels_T != IGNORE` and `documents.positions >= k`, given that
+        padding has none.
+
+        Each depth feeds the next, so their graphs overlap: one backward pass must take all their gradients. Nothing
+        waits for the device. With no predictors the list is empty.
+        """
+        if not self.predictors:
+            return []
+        angles, depths = self.rotary(documents.positions), []
+        for depth, predictor in enumerate(self.predictors, 1):
+            ahead_T, targets_T, within = look_ahead(tokens_T, labels_T, documents, depth)
+            embedded_TD = self.embedding(ahead_T, self.compute_dtype)
+            hidden_TD = recomputed(self.recompute, predictor, hidden_TD, embedded_TD, within, angles)
+            depths.append((hidden_TD, targets_T))
+        return depths
+
+    def new_caches(self, capacity: int) -> list[KVCache]:
+        """What `forward` needs to go through one sequence of up to `capacity` tokens in pieces."""
+        blocks = cast(Iterable[Block], self.blocks.values())
+        return [block.mixer.new_cache(capacity, self.compute_dtype, self.device) for block in blocks]
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits = linear(hidden.reshape(-1, hidden.shape[-1]), self.output.for_gemm(hidden.dtype), None, self.backend)
         return logits.view(*hidden.shape[:-1], -1)
 
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds, under canonical names: the parameters, and the routers' balance biases."""
+        biases = {name: value for name, value in self.named_buffers() if name.endswith(".balance_bias")}
+        return {**dict(self.named_parameters()), **biases}
+
     def gemm_layers(self) -> dict[str, Matrix]:
-        """Each layer that has a GEMM, under the name that the policy knows it by."""
-        layers = {
-            name: layer for name, layer in self.blocks.named_modules(prefix="blocks") if isinstance(layer, Matrix)
-        }
-        return {**layers, "head": self.output}
+        """Each layer that has a GEMM, under the name that the policy knows it by. A router is not among them."""
+        layers = [*self.blocks.named_modules(prefix="blocks"), *self.predictors.named_modules(prefix="predictors")]
+        return {**{name: layer for name, layer in layers if isinstance(layer, Matrix)}, "head": self.output}
 
     def stage(self) -> dict[Tensor, Tensor]:
         """Readies the model for a trainer: gradients exist and GEMMs add into them.

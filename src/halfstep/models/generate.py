@@ -6,7 +6,7 @@ import torch
 
 from halfstep.errors import RunError
 from halfstep.models.decoder import Decoder
-from halfstep.nn.mixer import Documents, KVCache
+from halfstep.nn.mixer import Documents
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def generate(
     """The ids that follow `prompt`, without the stop token. Rows past `vocab_size` are padding, and never drawn."""
     device, generator = model.device, torch.Generator().manual_seed(seed)
     capacity = len(prompt) + max_tokens
-    caches = [KVCache(block.mixer, capacity, model.compute_dtype, device) for block in model.spec.blocks]
+    caches = model.new_caches(capacity)
     ids, seen = list(prompt), 0
     while len(ids) < capacity:
         documents = Documents(torch.arange(seen, len(ids), device=device), None, len(ids) - seen)

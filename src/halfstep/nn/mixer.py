@@ -11,7 +11,7 @@ from halfstep.nn.linear import Linear
 from halfstep.nn.norm import RMSNorm
 from halfstep.ops.quantize.source import Pending
 from halfstep.ops.rotary import split_and_rope, split_heads
-from halfstep.spec.model import AttentionSpec
+from halfstep.spec.model import AttentionSpec, LatentSpec
 
 
 class Documents(NamedTuple):
@@ -26,22 +26,28 @@ class Documents(NamedTuple):
 class KVCache:
     """One layer's keys and values of one sequence."""
 
-    def __init__(self, spec: AttentionSpec, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.keys, self.values = torch.empty(2, 1, capacity, spec.kv_heads, spec.head_dim, dtype=dtype, device=device)
+    def __init__(
+        self, capacity: int, heads: int, key_dim: int, value_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.keys = torch.empty(1, capacity, heads, key_dim, dtype=dtype, device=device)
+        self.values = torch.empty(1, capacity, heads, value_dim, dtype=dtype, device=device)
         self.length = 0
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: tuple[int, int], backend: str) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Adds the tokens to the cache, and attends over all that it then holds."""
         seen = self.length
         if seen:
-            mixed = ops.decode_attention(
-                q, self.keys, self.values, k, v, cache_seqlens=seen, causal=True, window=window, backend=backend
-            )
+            mixed = ops.decode_attention(q, self.keys, self.values, k, v, cache_seqlens=seen, **options)
         else:  # the prompt has as many queries as keys, which is the training kernels' shape
             self.keys[:, : k.shape[1]], self.values[:, : k.shape[1]] = k, v
-            mixed = ops.attention(q, k, v, causal=True, window=window, backend=backend)
+            mixed = ops.attention(q, k, v, **options)
         self.length = seen + k.shape[1]
         return mixed
+
+
+def turning_dim(spec: AttentionSpec | LatentSpec) -> int:
+    """How many of a head's channels RoPE turns."""
+    return spec.rotary_dim if isinstance(spec, LatentSpec) else spec.head_dim
 
 
 class Rotary(nn.Module):
@@ -49,14 +55,14 @@ class Rotary(nn.Module):
 
     frequencies: Tensor
 
-    def __init__(self, spec: AttentionSpec) -> None:
+    def __init__(self, spec: AttentionSpec | LatentSpec) -> None:
         super().__init__()
         self.spec, self.amplitude = spec, spec.rope.amplitude
         self._place(torch.get_default_device())
 
     def _place(self, device: torch.device) -> None:
         """Never on the meta device: no state dict would bring the values back."""
-        values = self.spec.rope.frequencies(self.spec.head_dim)
+        values = self.spec.rope.frequencies(turning_dim(self.spec))
         frequencies = torch.tensor(values, device="cpu" if device.type == "meta" else device)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
@@ -97,31 +103,44 @@ class Projections(nn.Module):
         return (q, k, v) if self.q_norm is None or self.k_norm is None else (self.q_norm(q), self.k_norm(k), v)
 
 
-class AttentionMixer(Projections):
+class Mixer(nn.Module):
+    """What every mixer does once it has its heads."""
+
+    backend: str
+    # FP32 [H], set by QK clip. A forward pass with gradients raises it, in place, to each head's largest logit.
+    peaks: Tensor | None = None
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, cache: KVCache | None, **options: Any
+    ) -> Tensor:
+        """Causal attention within each document, from `[T, H, D]` to `[T, H x D]`."""
+        tokens = q.shape[0]
+        options.update(causal=True, backend=self.backend)
+        if documents.cu_seqlens is None:
+            q, k, v = (heads.unflatten(0, (-1, documents.longest)) for heads in (q, k, v))
+        if cache is not None:
+            return cache.attend(q, k, v, **options).reshape(tokens, -1)
+        options.update(cu_seqlens=documents.cu_seqlens, max_seqlen=documents.longest)
+        if self.peaks is None or not torch.is_grad_enabled():
+            return ops.attention(q, k, v, **options).reshape(tokens, -1)
+        mixed, peaks_H = ops.attention(q, k, v, return_max_logits=True, **options)
+        self.peaks.clamp_min_(peaks_H)  # a maximum, so recompute may repeat it
+        return mixed.reshape(tokens, -1)
+
+
+class AttentionMixer(Projections, Mixer):
     def __init__(self, spec: AttentionSpec, hidden: int, eps: float, backend: str) -> None:
         biases = spec.qkv_bias, spec.out_bias
         super().__init__(hidden, spec.heads, spec.kv_heads, spec.head_dim, biases, spec.qk_norm, eps, backend)
         self.spec = spec
+        self.sinks = nn.Parameter(torch.zeros(spec.heads)) if spec.sinks else None
+
+    def new_cache(self, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
+        return KVCache(capacity, self.kv_heads, self.head_dim, self.head_dim, dtype, device)
 
     def forward(
         self, x_TD: Tensor | Pending, documents: Documents, angles: tuple[Tensor, Tensor], cache: KVCache | None
     ) -> Tensor:
-        spec = self.spec
         q, k, v = self.project(x_TD, angles)
-        if documents.cu_seqlens is None:
-            q, k, v = (heads.unflatten(0, (-1, documents.longest)) for heads in (q, k, v))
-        window = (spec.window - 1 if spec.window else -1, 0)
-        if cache is None:
-            mixed = ops.attention(
-                q,
-                k,
-                v,
-                causal=True,
-                window=window,
-                cu_seqlens=documents.cu_seqlens,
-                max_seqlen=documents.longest,
-                backend=self.backend,
-            )
-        else:
-            mixed = cache.attend(q, k, v, window, self.backend)
-        return self.out(mixed.reshape(-1, spec.heads * spec.head_dim))
+        window = (self.spec.window - 1 if self.spec.window else -1, 0)
+        return self.out(self.attend(q, k, v, documents, cache, window=window, sinks=self.sinks))

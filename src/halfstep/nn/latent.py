@@ -1,0 +1,45 @@
+"""Multi-head latent attention: keys and values, and often queries, pass through a narrow latent."""
+
+import torch
+from torch import Tensor
+
+from halfstep.nn.linear import Linear
+from halfstep.nn.mixer import Documents, KVCache, Mixer
+from halfstep.nn.norm import RMSNorm
+from halfstep.ops.rotary.latent import latent_heads
+from halfstep.spec.model import LatentSpec
+
+
+class LatentMixer(Mixer):
+    """The rows of `q_up` are each head's plain and rotary parts; those of `kv_up`, its plain key and its value."""
+
+    def __init__(self, spec: LatentSpec, hidden: int, backend: str) -> None:
+        super().__init__()
+        self.spec, self.backend = spec, backend
+        self.q_down = Linear(hidden, spec.q_rank, spec.bias, backend=backend) if spec.q_rank else None
+        self.q_norm = RMSNorm(spec.q_rank, spec.norm_eps, backend=backend) if spec.q_rank else None
+        q_width = spec.heads * (spec.plain_dim + spec.rotary_dim)
+        self.q_up = Linear(spec.q_rank or hidden, q_width, False, backend=backend)
+        self.kv_down = Linear(hidden, spec.kv_rank + spec.rotary_dim, spec.bias, backend=backend)
+        self.kv_norm = RMSNorm(spec.kv_rank, spec.norm_eps, backend=backend)
+        self.kv_up = Linear(spec.kv_rank, spec.heads * (spec.plain_dim + spec.v_dim), False, backend=backend)
+        self.out = Linear(spec.heads * spec.v_dim, hidden, spec.bias, backend=backend)
+
+    def new_cache(self, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
+        """It holds each head's key and value: the latent is wider than the heads that the decode kernel takes."""
+        spec = self.spec
+        return KVCache(capacity, spec.heads, spec.plain_dim + spec.rotary_dim, spec.v_dim, dtype, device)
+
+    def forward(
+        self, x_TD: Tensor, documents: Documents, angles: tuple[Tensor, Tensor], cache: KVCache | None
+    ) -> Tensor:
+        spec, query_TC = self.spec, x_TD
+        if self.q_down is not None and self.q_norm is not None:
+            query_TC, _ = self.q_norm.feed(self.q_down(x_TD), None, self.q_up)
+        q_THD = self.q_up(query_TC).unflatten(1, (spec.heads, -1))
+        latent_TC, shared_TR = self.kv_down(x_TD).split([spec.kv_rank, spec.rotary_dim], dim=1)
+        # Copied once here, or each kernel that reads the slice would copy it.
+        latent_TC, _ = self.kv_norm.feed(latent_TC.contiguous(), None, self.kv_up)
+        kv_THD = self.kv_up(latent_TC).unflatten(1, (spec.heads, -1))
+        q, k, v = latent_heads(q_THD, kv_THD, shared_TR, *angles, spec.interleaved, self.backend)
+        return self.out(self.attend(q, k, v, documents, cache, scale=spec.scale))
