@@ -26,17 +26,18 @@ SECTIONS = {
     "model": "source weights layers config init_std",
     "data": "train valid valid_fraction tokenizer seq_len mock cache_dir text_field skip_bad_rows separator mask_eod",
     "train": "task steps global_batch micro_batch eval_every recompute label_smoothing z_loss max_skipped_steps",
-    "optim": "name lr min_lr warmup_steps schedule decay_steps weight_decay betas eps clip moments",
+    "optim": "name lr min_lr warmup_steps schedule decay_steps weight_decay betas eps clip moments momentum qk_clip",
     "precision": "dtype recipe",
     "checkpoint": "every keep",
     "log": "tensorboard wandb profile_step numerics_every numerics_recipes",
 }
 PUBLIC = {
-    "halfstep": "InputError RunError convert load_config load_model nn ops train",
+    "halfstep": "InputError RunError convert load_config load_model nn ops optim train",
     "halfstep.nn": (
         "Attention GatedMLP GroupedLinear LayerNorm Linear NormLinear RMSNorm Recipe TransformerLayer backward_dw "
         "capture update_scales"
     ),
+    "halfstep.optim": "Muon",
     "halfstep.ops": "add_rms_norm attention autotune decode_attention linear_cross_entropy rms_norm rope swiglu",
 }
 

@@ -8,6 +8,7 @@ from halfstep.ops.adamw.deoscillation import Deoscillation
 from halfstep.ops.attention.fused import gluon_refusal
 from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.mlp import mlp
+from halfstep.ops.muon import apply_direction, take_direction
 from halfstep.ops.norm import Norm, normalise
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
@@ -51,6 +52,8 @@ def layers(arch):
         weight, moment = torch.zeros(4096), torch.zeros(4096, dtype=moments)
         rates = Rates(1e-3, 0.9, 0.95, 1e-8, 0.1)
         adamw_update(weight, weight, moment, moment, weight.bfloat16(), torch.zeros(4), rates, "triton")
+        take_direction(weight, moment, weight.bfloat16(), torch.zeros(4), 0.95, 0, "triton")
+        apply_direction(weight, weight.bfloat16(), weight.bfloat16(), torch.zeros(4), 1e-3, 0.1, "triton")
         weight, moment = weight.view(64, 64), moment.view(64, 64)
         scheme = Recipe("mxfp4", weight_2d=moments == torch.float32).operands().weight
         settling = Deoscillation(weight, torch.tensor(True), 4.0, scheme)

@@ -1,3 +1,5 @@
 """Optimizers."""
 
-__all__: list[str] = []
+from halfstep.optim.muon import Muon
+
+__all__ = ["Muon"]

@@ -9,7 +9,7 @@ from halfstep.spec.architecture import read_architecture, write_architecture
 from halfstep.spec.config import Config
 from halfstep.spec.recipe import flatten
 
-_FIXED = ("data.seq_len", "train.global_batch", "run.seed")
+_FIXED = ("data.seq_len", "train.global_batch", "run.seed", "optim.name")
 _STREAM = ("data.train", "data.mock", "data.tokenizer", "data.valid", "data.valid_fraction", "data.mask_eod")
 
 

@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from halfstep.errors import InputError
+from halfstep.spec.model import AttentionSpec, ModelSpec
 from halfstep.spec.precision import OPTIONS, RECIPES, Recipe, options_of
 
 STDLIB = "builtin:python-stdlib"
+MOMENTUM = 0.95  # Muon's, unless `optim.momentum` is set
 
 
 def _refuse_flag(value: Any) -> Any:
@@ -129,8 +132,8 @@ class TrainConfig(Section):
     """The share of each label that is spread over the vocabulary. The reported loss leaves it out."""
     z_loss: Number = Field(default=0.0, ge=0)
     """Weight of the squared log-sum-exp of the logits. The reported loss leaves it out."""
-    mtp_loss: Number = Field(default=0.1, ge=0)
-    """Weight of the multi-token prediction loss, if `model.mtp` is on. The reported loss leaves it out."""
+    mtp_loss: Annotated[Number, Field(ge=0)] | None = None
+    """Weight of the multi-token prediction loss. Unset: 0.1 if `model.mtp` is on. The reported loss leaves it out."""
     max_skipped_steps: Count = Field(default=5, ge=1)
     """A step with a non-finite loss or gradient is skipped; this many in a row stop the run."""
     cuda_graph: bool = False
@@ -146,8 +149,8 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` is [Muon](optimizers.md) for the blocks' matrices and AdamW for the rest, both at `optim.lr`."""
     lr: Number = Field(default=3e-4, ge=0)
     """The peak learning rate."""
     min_lr: Annotated[Number, Field(ge=0)] | None = None
@@ -167,7 +170,22 @@ class OptimConfig(Section):
     clip: Number = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 for no clipping."""
     moments: Literal["fp32", "bf16"] = "fp32"
-    """Storage of Adam's moments. `bf16` saves 4 bytes a parameter and rounds stochastically."""
+    """Storage of Adam's moments and Muon's momentum. `bf16` halves it and rounds stochastically."""
+    momentum: Beta | None = None
+    """For `muon`: the decay rate of its momentum. Unset: 0.95."""
+    qk_clip: Number = Field(default=0.0, ge=0)
+    """A head whose largest attention logit passes this (published: 100) has its Q and K scaled down; 0 for never."""
+
+    def check_suits(self, model: ModelSpec) -> None:
+        mixers = [block.mixer for block in model.blocks + model.predictors]
+        if self.qk_clip and any(isinstance(mixer, AttentionSpec) and mixer.qk_norm for mixer in mixers):
+            raise InputError("optim.qk_clip cannot work in this model: its QK-norm undoes the scaling. Set it to 0.")
+
+    @model_validator(mode="after")
+    def _momentum_is_muons(self) -> Self:
+        if self.momentum is not None and self.name != "muon":
+            raise ValueError(f"optim.momentum applies to optim.name=muon, not to {self.name}, which has optim.betas")
+        return self
 
     @model_validator(mode="after")
     def _schedule_is_sound(self) -> Self:

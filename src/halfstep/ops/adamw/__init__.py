@@ -66,13 +66,23 @@ def reference(
         denominator = new_square.sqrt().div_(square_correction).add_(eps)
         weight.mul_(1 - lr * weight_decay).add_(new_mean / denominator * (-lr / mean_correction))
         if mean.dtype == torch.bfloat16:
-            index = torch.arange(weight.numel(), device=weight.device).int().view(weight.shape)
-            noise = mix32(index + mix32(index.new_tensor(int(step))))
-            for stored, value, bits in ((mean, new_mean, noise), (square, new_square, noise >> 16)):
-                stored.copy_(((value.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32))
+            noise = rounding_noise(weight, int(step))
+            mean.copy_(round_at_random(new_mean, noise))
+            square.copy_(round_at_random(new_square, noise >> 16))
         if copy is not None:
             copy.copy_(weight)
     grad.zero_()
+
+
+def rounding_noise(like: Tensor, step: int, first: int = 0) -> Tensor:
+    """32 bits for each element, from the step and the element's index, which counts from `first`."""
+    index = torch.arange(first, first + like.numel(), device=like.device).int().view(like.shape)
+    return mix32(index + mix32(index.new_tensor(step)))
+
+
+def round_at_random(value: Tensor, noise: Tensor) -> Tensor:
+    """FP32 values that BF16 holds exactly. It uses the low half of `noise`."""
+    return ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).view(torch.float32)
 
 
 @kernel_op("halfstep.ops.adamw.kernel", mutates=["weight", "grad", "mean", "square", "copy"])

@@ -20,10 +20,16 @@ class Deoscillation(NamedTuple):
     scheme: Scheme  # the weight's, in the forward pass
 
 
+def _as_quantized(weight: Tensor, scheme: Scheme) -> Tensor:
+    """Each expert of a stack has blocks of its own."""
+    matrices = weight.view(-1, *weight.shape[-2:])
+    return torch.stack([quantize_rows(one, scheme, None, None).dequantize() for one in matrices]).view_as(weight)
+
+
 def reference(weight: Tensor, before: Tensor, deoscillation: Deoscillation) -> None:
     """Follows an update from `before` to `weight`."""
     stored, due, ratio, scheme = deoscillation
-    seen, seen_before = (quantize_rows(one, scheme, None, None).dequantize() for one in (weight, before))
+    seen, seen_before = _as_quantized(weight, scheme), _as_quantized(before, scheme)
     bits = stored.view(torch.int32)
     moved = (bits & 1) | (weight != before)
     score = (bits & -2).view(torch.float32) + ((seen - seen_before).abs() - ratio * (weight - before).abs())

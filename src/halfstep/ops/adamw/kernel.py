@@ -13,7 +13,7 @@ _TILE_COLUMNS = 64
 
 
 @triton.jit
-def _round_at_random(value, noise):
+def round_at_random(value, noise):
     return ((value.to(tl.uint32, bitcast=True) + (noise & 0xFFFF)) >> 16 << 16).to(tl.float32, bitcast=True)
 
 
@@ -27,7 +27,7 @@ def _updated(weight, Grad, Mean, Square, Scalars, at, inside, lr, rate1, rate2, 
     weight = weight * kept - lr / tl.load(Scalars + 1) * mean / (tl.sqrt_rn(square) / tl.load(Scalars + 2) + eps)
     if Mean.dtype.element_ty == tl.bfloat16:
         noise = mix32(at.to(tl.uint32) + mix32(tl.load(Scalars + 3).to(tl.uint32)))
-        mean, square = _round_at_random(mean, noise), _round_at_random(square, noise >> 16)
+        mean, square = round_at_random(mean, noise), round_at_random(square, noise >> 16)
     tl.store(Mean + at, mean, inside)
     tl.store(Square + at, square, inside)
     return weight
@@ -67,10 +67,11 @@ def _adamw_deoscillating(
     Weight, Grad, Mean, Square, Score, Due, Scalars, rows, columns, ratio, lr, rate1, rate2, eps, kept,
     SCHEME: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    across = tl.cdiv(columns, COLUMNS)
-    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    across, down = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    band = (tl.program_id(0) // across).to(tl.int64)
+    matrix, row = band // down, band % down * ROWS + tl.arange(0, ROWS)[:, None]  # blocks start anew in each expert
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside = row * columns + column, (row < rows) & (column < columns)
+    at, inside = (matrix * rows + row) * columns + column, (row < rows) & (column < columns)
     grad_scale = tl.load(Scalars)
     if grad_scale == grad_scale:
         before, bits = tl.load(Weight + at, inside, 0.0), tl.load(Score + at, inside, 0)
@@ -104,8 +105,9 @@ def adamw_deoscillating_step(
     weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, score: Tensor, due: Tensor, ratio: float,
     scheme_key: str, scalars: Tensor, *rates: float,
 ) -> None:  # fmt: skip
-    scheme, (rows, columns) = scheme_of(scheme_key), weight.shape
-    _adamw_deoscillating[(triton.cdiv(rows, scheme.block) * triton.cdiv(columns, _TILE_COLUMNS),)](
+    scheme, (rows, columns) = scheme_of(scheme_key), weight.shape[-2:]
+    bands = weight.shape[:-2].numel() * triton.cdiv(rows, scheme.block)
+    _adamw_deoscillating[(bands * triton.cdiv(columns, _TILE_COLUMNS),)](
         weight, grad, mean, square, score.view(torch.int32), due, scalars, rows, columns, ratio, *_factors(*rates),
         scheme, scheme.block, _TILE_COLUMNS, num_warps=8,
     )  # fmt: skip
