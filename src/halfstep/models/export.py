@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,22 @@ from halfstep.errors import InputError
 from halfstep.models.files import TensorFiles, write_tensors
 from halfstep.runs.folder import writing
 from halfstep.runs.source import ModelSource
-from halfstep.spec.architecture import write_architecture
-from halfstep.spec.weights import weight_table
+from halfstep.spec.architecture import with_predictors, write_architecture
+from halfstep.spec.weights import shared_copies, weight_table
 
 SHARD_BYTES = 4 * 2**30
 
 
 def export(source: ModelSource, target: Path, dtype: torch.dtype) -> None:
-    """The model appears whole, or not at all."""
+    """The model appears whole, or not at all. So do the predictors that the run was trained with."""
+    source = replace(source, architecture=with_predictors(source.architecture, source.run_predictors))
     tensors = TensorFiles(source.weight_files)
     tokenizer = load_tokenizer(source.tokenizer) if source.tokenizer else None
     target = Path(os.path.realpath(target))
     partial = _make_partial(target)
     try:
         with writing(target):
-            _write_weights(partial, _shards(source, tensors, dtype))
+            _write_weights(partial, _shards(_their_tensors(source, tensors, dtype)))
             type_name = str(dtype).removeprefix("torch.")
             config = write_architecture(source.architecture) | {"dtype": type_name, "torch_dtype": type_name}
             _write_json(partial / "config.json", config)
@@ -59,13 +61,25 @@ def _make_partial(target: Path) -> Path:
     return partial
 
 
-def _shards(source: ModelSource, tensors: TensorFiles, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _their_tensors(source: ModelSource, tensors: TensorFiles, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """As the family was released. A balance bias stays FP32: its steps are too small for BF16."""
+    copies = shared_copies(source.spec)
+    for weight in weight_table(source.spec, source.architecture.layouts[0]):
+        for name, shape, view in weight.split(tensors[weight.name]):
+            tensor = view.reshape(shape).to(dtype if weight.trained else torch.float32)
+            yield name, tensor
+            yield from ((copy, tensor) for copy, original in copies.items() if original == name)
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
-    for weight in weight_table(source.spec):
-        if shard and sum(tensor.nbytes for tensor in shard.values()) + weight.size * dtype.itemsize > SHARD_BYTES:
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
-            shard = {}
-        shard |= {name: view.reshape(shape).to(dtype) for name, shape, view in weight.split(tensors[weight.name])}
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
     yield shard
 
 

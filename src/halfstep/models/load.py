@@ -1,8 +1,9 @@
 """Fills a decoder: with initial weights, from a checkpoint, or from Hugging Face's tensors."""
 
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,14 +11,18 @@ from torch import Tensor
 from halfstep import hardware
 from halfstep.errors import InputError
 from halfstep.models.decoder import Decoder
+from halfstep.models.dequantize import Dequantized
 from halfstep.models.files import TensorFiles
-from halfstep.nn.mixer import Rotary
+from halfstep.runs.progress import say
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.spec import init
+from halfstep.spec.model import ModelSpec
 from halfstep.spec.recipe import apply_overrides
-from halfstep.spec.weights import weight_table
+from halfstep.spec.weights import EMBEDDING, Layout, shared_copies, weight_table
 
 _LAYER = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")
+_THEIR_PREDICTOR = re.compile(r"model\.layers\.(\d+)\.eh_proj\.weight")
+_OUR_PREDICTOR = re.compile(r"predictors\.(\d+)\.project\.weight")
 _TORCH_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -38,24 +43,30 @@ def load_model(source: str | os.PathLike[str], *, device: str = "cpu", dtype: st
 def load_for_inference(
     source: ModelSource, seed: int, device: torch.device, dtype: torch.dtype, backend: str
 ) -> Decoder:
-    """A model whose matrices exist only in `dtype`."""
+    """A model whose matrices exist only in `dtype`. Routers stay FP32."""
     with torch.device("meta"):
         model = Decoder(source.spec, dtype, backend)
-    with device:
-        shapes = {name: value.shape for name, value in model.named_parameters()}
-        empty = {name: torch.empty(shape, dtype=dtype if len(shape) > 1 else None) for name, shape in shapes.items()}
-        model.load_state_dict(empty, assign=True)
-        model.rotary = Rotary(source.spec.blocks[0].mixer)
+    empty = {
+        weight.name: torch.empty(
+            weight.shape, dtype=dtype if weight.columns and not weight.routes else torch.float32, device=device
+        )
+        for weight in weight_table(source.spec)
+    }
+    model.load_state_dict(empty, assign=True)
+    model.to(device)  # RoPE's frequencies
     fill(model, source, seed)
     return model.requires_grad_(False)
 
 
 def fill(model: Decoder, source: ModelSource, seed: int) -> None:
-    if source.loads_weights:
-        tensors = TensorFiles(source.weight_files)
-        copy_weights(model, tensors, source.name, canonical=source.kind == "run", truncated=source.truncated)
-    else:
+    if not source.loads_weights:
         initialize(model, seed)
+        return
+    tensors: Mapping[str, Tensor] = TensorFiles(source.weight_files)
+    if source.quantization:
+        tensors = Dequantized(tensors, source.quantization, source.name)
+    layouts = () if source.kind == "run" else source.architecture.layouts
+    copy_weights(model, tensors, source.name, layouts=layouts, truncated=source.truncated)
 
 
 @torch.no_grad()
@@ -64,8 +75,9 @@ def initialize(model: Decoder, seed: int) -> None:
         return torch.arange(start, stop, dtype=torch.int32, device=model.device)
 
     chunk = 2**24 if model.device.type == "cuda" else 2**17  # on the CPU, what stays in cache
+    weights = model.weights()
     for weight in weight_table(model.spec):
-        flat = model.get_parameter(weight.name).view(-1)
+        flat = weights[weight.name].view(-1)
         if weight.init != "normal":
             flat.fill_(weight.init == "ones")
             continue
@@ -75,24 +87,40 @@ def initialize(model: Decoder, seed: int) -> None:
 
 @torch.no_grad()
 def copy_weights(
-    model: Decoder, tensors: Mapping[str, Tensor], where: str, *, canonical: bool, truncated: bool = False
+    model: Decoder,
+    tensors: Mapping[str, Tensor],
+    where: str,
+    *,
+    layouts: Sequence[Layout] = (),
+    truncated: bool = False,
 ) -> None:
-    """`tensors` has our names if `canonical`, else Hugging Face's. With `truncated`, later layers may be left over."""
-    targets: dict[str, tuple[tuple[int, ...], Tensor]] = {}
-    for weight in weight_table(model.spec):
-        parameter = model.get_parameter(weight.name)
-        parts = [(weight.name, weight.shape, parameter)] if canonical else weight.split(parameter)
-        targets |= {name: (shape, view) for name, shape, view in parts}
+    """`tensors` has Hugging Face's names, in one of `layouts`; with none, ours.
+
+    With `truncated`, later layers may be left over.
+    """
+    spec, weights = model.spec, model.weights()
+    first_predictor, unused = _find_predictors(spec, tensors, where)
+    copies = shared_copies(spec, first_predictor) if layouts else {}
+
+    def views(layout: Layout) -> dict[str, tuple[tuple[int, ...], Tensor]]:
+        table = weight_table(spec, layout, first_predictor)
+        return {name: (shape, view) for weight in table for name, shape, view in weight.split(weights[weight.name])}
+
+    if layouts:
+        targets = max(map(views, layouts), key=lambda named: sum(name in tensors for name in named))
+    else:
+        targets = {weight.name: (weight.shape, weights[weight.name]) for weight in weight_table(spec)}
 
     def expected(name: str) -> bool:
         layer = _LAYER.match(name)
-        dropped = truncated and layer is not None and int(layer[1]) >= len(model.spec.blocks)
-        return name in targets or dropped or name.endswith("rotary_emb.inv_freq")  # old files store the derived angles
+        dropped = truncated and layer is not None and len(spec.blocks) <= int(layer[1]) < (first_predictor or math.inf)
+        derived = name.endswith("rotary_emb.inv_freq")  # old files store the angles
+        return name in targets or name in copies or dropped or derived or name.startswith(unused)
 
     missing = [name for name in targets if name not in tensors]
     extra = [name for name in tensors if not expected(name)]
     if model.spec.tied and "lm_head.weight" in extra and not missing:
-        if not torch.equal(tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]):
+        if not torch.equal(tensors["lm_head.weight"], tensors[EMBEDDING]):
             raise InputError(
                 f"{where} says that its embeddings are tied, but its lm_head.weight differs from them. "
                 "Set model.config.tie_word_embeddings=false to keep both."
@@ -114,6 +142,30 @@ def copy_weights(
                 "To train another shape from scratch, set model.weights=random."
             )
         if tensor.dtype not in _TORCH_FLOATS:
-            raise InputError(f"{where}: {name} is stored as {tensor.dtype}; quantized weights are not supported.")
+            raise InputError(f"{where}: {name} is quantized to {tensor.dtype}, which its config does not explain.")
         if not view.copy_(tensor.reshape(view.shape)).isfinite().all():
             raise InputError(f"{where}: {name} holds NaN or infinite values.")
+    if unused:
+        names = ", ".join(f"{prefix}*" for prefix in unused)
+        reason = "num_nextn_predict_layers leaves it out" if spec.predictors else "model.mtp is off"
+        say(f"Skipping {names} of {where}: that is for multi-token prediction, and {reason}.")
+    for copy, original in copies.items():
+        if copy in tensors and not torch.equal(tensors[copy].float(), tensors[original].float()):
+            say(f"{where}: {copy} differs from {original}, which takes its place, since predictors share the model's.")
+
+
+def _find_predictors(spec: ModelSpec, tensors: Mapping[str, Tensor], where: str) -> tuple[int | None, tuple[str, ...]]:
+    """The layer number of Hugging Face's first predictor, and the prefixes of those that the model does not have.
+
+    The tensors decide, not the config: transformers drops predictors on saving, and still counts them.
+    """
+    theirs = sorted(int(match[1]) for name in tensors if (match := _THEIR_PREDICTOR.fullmatch(name)))
+    theirs = [layer for layer in theirs if layer >= len(spec.blocks)]
+    ours = sorted(int(match[1]) for name in tensors if (match := _OUR_PREDICTOR.fullmatch(name)))
+    prefixes = [f"model.layers.{layer}." for layer in theirs] + [f"predictors.{depth}." for depth in ours]
+    if spec.predictors and not prefixes:
+        raise InputError(
+            f"model.mtp is on, but {where} holds no weights for multi-token prediction (no eh_proj). "
+            "Set model.mtp=false, or model.weights=random."
+        )
+    return min(theirs, default=None), tuple(prefixes[len(spec.predictors) :])

@@ -56,7 +56,7 @@ def _config_of(checkpoint: Checkpoint, run: Resolved) -> dict[str, Any]:
 
 def _same_model(run: Resolved, checkpoint: Checkpoint) -> bool:
     manifest, model = checkpoint.manifest, run.model
-    before = read_architecture(manifest["architecture"], str(checkpoint.path)).spec()
+    before = read_architecture(manifest["architecture"], str(checkpoint.path), predictors=True).spec()
     if before != model.spec or model.loads_weights != (manifest["initial_weights"] is not None):
         return False
     if not model.loads_weights:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from halfstep.errors import InputError
 from halfstep.runs.checkpoints import MANIFEST, WEIGHTS, list_checkpoints, newest_sound
 from halfstep.runs.folder import RunFolder
-from halfstep.spec.architecture import first_layers, read_architecture
+from halfstep.spec.architecture import first_layers, read_architecture, read_quantization
 from halfstep.spec.config import ModelConfig
 from halfstep.spec.families import Family
 from halfstep.spec.files import read_json
@@ -33,6 +33,8 @@ class ModelSource:
     generation_config: dict[str, Any] = field(default_factory=dict)
     seq_len: int | None = None  # what a run was trained with
     recipe: str = "none"  # likewise
+    quantization: str | None = None  # the `quant_method` of a Hugging Face model's stored weights
+    run_predictors: int = 0  # the depths of multi-token prediction that a run was trained with
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -95,6 +97,7 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
         extras["tokenizer"] = str(tokenizer) if tokenizer.is_dir() else None
         extras |= {"generation_config": manifest["generation_config"], "seq_len": manifest["config"]["data.seq_len"]}
         extras["recipe"] = manifest["config"].get("precision.recipe", "none")
+        extras["run_predictors"] = len(read_architecture(hf_config, name, predictors=True).spec().predictors)
     else:
         folder = fetch(name, ["config.json", "generation_config.json", "tokenizer.json"], key, list(PRESETS))
         if not (folder / "config.json").exists():
@@ -111,7 +114,13 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
             extras["generation_config"] = _read_generation_config(generation)
 
     overrides = config.config | ({"initializer_range": config.init_std} if config.init_std else {})
-    architecture = read_architecture(hf_config, config.source, overrides)
+    architecture = read_architecture(hf_config, config.source, overrides, predictors=config.mtp)
+    extras["quantization"] = read_quantization(hf_config, config.source)
+    if config.mtp and not architecture.spec().predictors:
+        raise InputError(
+            f"model.mtp is on, but {config.source} has no layers for multi-token prediction. A deepseek_v3 model can "
+            "have them: from scratch, set model.config.num_nextn_predict_layers=1."
+        )
     truncated = config.layers is not None and config.layers != architecture.num_hidden_layers
     if config.layers:
         architecture = first_layers(architecture, config.layers)

@@ -7,25 +7,36 @@ from pydantic import ValidationError
 
 from halfstep.errors import InputError, did_you_mean
 from halfstep.spec.families import FAMILIES, Family
+from halfstep.spec.model import AttentionSpec
 
 HfConfig = dict[str, Any]
 
 _OLD_ROPE_KEYS = ("rope_theta", "rope_scaling")
 # Keys outside a family's schema that would change the model, each with the one value that we honour.
-_NEUTRAL = {"quantization_config": None, "partial_rotary_factor": 1, "rope_interleaved": False, "layer_types": None}
-_STALE = ("auto_map", "_name_or_path", "transformers_version", "torch_dtype", "dtype")
+_NEUTRAL = {"partial_rotary_factor": 1, "rope_interleaved": False, "layer_types": None}
+_STALE = ("auto_map", "_name_or_path", "transformers_version", "torch_dtype", "dtype", "quantization_config")
 _DECIDE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+_PREDICTORS = "num_nextn_predict_layers"
+# For each `quant_method` that loads: its settings that bear on the stored tensors, and the one value of each.
+_QUANTIZATIONS: dict[str, HfConfig] = {
+    "fp8": {"weight_block_size": [128, 128], "fmt": "e4m3", "activation_scheme": "dynamic"},
+    "mxfp4": {},
+}
 
 
-def read_architecture(config: Mapping[str, Any], where: str, overrides: Mapping[str, Any] | None = None) -> Family:
-    """`where` names the config in messages."""
+def read_architecture(
+    config: Mapping[str, Any], where: str, overrides: Mapping[str, Any] | None = None, *, predictors: bool = False
+) -> Family:
+    """`where` names the config in messages. Layers for multi-token prediction are left out, unless `predictors`."""
     overrides = overrides or {}
-    merged = {**config, **overrides}
-    model_type = merged.get("model_type")
+    model_type = overrides.get("model_type", config.get("model_type"))
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(f"{where}: model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}.")
     family = FAMILIES[model_type]
-    known = [*family.model_fields, *_OLD_ROPE_KEYS]
+    config, overrides = _respelled(config, family, where), _respelled(overrides, family, "model.config")
+    merged = config | overrides
+    known = [key for key in (*family.model_fields, *_OLD_ROPE_KEYS) if key not in family.derived]
+    read_quantization(config, where)
     for key in overrides:
         if key not in known:
             raise InputError(f"model.config.{key} is not a key of a {model_type} model.{did_you_mean(key, known)}")
@@ -35,18 +46,42 @@ def read_architecture(config: Mapping[str, Any], where: str, overrides: Mapping[
     if _DECIDE_LAYER_TYPES & overrides.keys() and "layer_types" not in overrides:
         merged.pop("layer_types", None)
 
-    rope = _rope(overrides, _rope(config, {"rope_theta": 10000.0}, where), "model.config")
+    if not (config.get("rope_parameters") or config.get("rope_scaling")):
+        config["rope_scaling"] = family.default_scaling
+    rope = _rope(overrides, _rope(config, {"rope_theta": family.default_theta}, where), "model.config")
     if rope.get("rope_type") in ("llama3", "yarn"):
         length = merged.get("max_position_embeddings", family.model_fields["max_position_embeddings"].default)
         rope.setdefault("original_max_position_embeddings", length)
-    kept = {key: value for key, value in merged.items() if key not in (*_OLD_ROPE_KEYS, *_STALE)}
+    kept = {key: value for key, value in merged.items() if key not in (*_OLD_ROPE_KEYS, *_STALE, *family.derived)}
     try:
         architecture = family.model_validate({**kept, "rope_parameters": rope})
     except ValidationError as error:
         raise InputError(_explain(error, where, overrides)) from None
-    if overrides.get("sliding_window") and not any(block.mixer.window for block in architecture.spec().blocks):
-        raise InputError("model.config.sliding_window reaches no layer: set use_sliding_window and max_window_layers.")
-    return architecture
+    _check_overrides_reach(architecture, overrides, predictors)
+    return architecture if predictors else with_predictors(architecture, 0)
+
+
+def read_quantization(config: Mapping[str, Any], where: str) -> str | None:
+    """The `quant_method` in which the weights are stored. It is no part of the architecture: they are dequantized."""
+    settings = config.get("quantization_config")
+    if settings is None:
+        return None
+    method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+    if not isinstance(method, str) or method not in _QUANTIZATIONS:
+        raise InputError(
+            f"{where}: quantization_config has quant_method {method!r}, but only block-scaled fp8 and mxfp4 can be "
+            "read. Use the model's unquantized release."
+        )
+    for key, value in _QUANTIZATIONS[method].items():
+        if settings.get(key, value) != value:
+            raise InputError(f"{where}: quantization_config.{key} is {settings[key]!r}; only {value!r} can be read.")
+    return method
+
+
+def with_predictors(architecture: Family, depths: int) -> Family:
+    """A family that has no multi-token prediction stays as it is."""
+    has_them = _PREDICTORS in type(architecture).model_fields
+    return architecture.model_copy(update={_PREDICTORS: depths}) if has_them else architecture
 
 
 def write_architecture(architecture: Family) -> HfConfig:
@@ -57,11 +92,12 @@ def write_architecture(architecture: Family) -> HfConfig:
     derived = {key for key in ("head_dim", "layer_types") if getattr(architecture, key, None) is None}
     # Left out or null, these two would mean another number to some family or reader.
     mixer = architecture.block(0).mixer
-    sizes = {"head_dim": mixer.head_dim} if type(architecture).model_fields["head_dim"].default else {}
+    sizes = {"num_key_value_heads": mixer.kv_heads if isinstance(mixer, AttentionSpec) else mixer.heads}
+    if isinstance(mixer, AttentionSpec) and type(architecture).model_fields["head_dim"].default:
+        sizes["head_dim"] = mixer.head_dim
     return {
         **architecture.model_dump(exclude=derived),
         **sizes,
-        "num_key_value_heads": mixer.kv_heads,
         "architectures": [architecture.architecture],
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
@@ -76,6 +112,27 @@ def first_layers(architecture: Family, layers: int) -> Family:
     if layer_types := getattr(architecture, "layer_types", None):
         update["layer_types"] = layer_types[:layers]
     return architecture.model_copy(update=update)
+
+
+def _respelled(config: Mapping[str, Any], family: type[Family], where: str) -> HfConfig:
+    respelled = dict(config)
+    for synonym, key in family.synonyms.items():
+        if synonym in respelled and respelled.setdefault(key, config[synonym]) != respelled.pop(synonym):
+            raise InputError(f"{where}: {synonym} ({config[synonym]}) and {key} ({config[key]}) must be the same.")
+    return respelled
+
+
+def _check_overrides_reach(architecture: Family, overrides: Mapping[str, Any], predictors: bool) -> None:
+    if overrides.get(_PREDICTORS) and not predictors:
+        raise InputError(f"model.config.{_PREDICTORS} needs model.mtp=true.")
+    if overrides.keys() & {"n_group", "topk_group"} and getattr(architecture, "topk_method", None) == "greedy":
+        raise InputError("Groups of experts need model.config.topk_method=group_limited_greedy.")
+    if overrides.get("sliding_window"):
+        mixers = (block.mixer for block in architecture.spec().blocks)
+        if not any(isinstance(mixer, AttentionSpec) and mixer.window for mixer in mixers):
+            keys = ("use_sliding_window", "max_window_layers", "layer_types")
+            switches = ", ".join(key for key in keys if key in type(architecture).model_fields)
+            raise InputError(f"model.config.sliding_window reaches no layer. These decide which it does: {switches}.")
 
 
 def _rope(config: Mapping[str, Any], inherited: HfConfig, where: str) -> HfConfig:

@@ -70,6 +70,8 @@ class ModelConfig(Section):
     """Keep only the first N layers, as a proxy for a large model."""
     config: dict[str, Any] = {}
     """Overrides of the architecture under Hugging Face's names, such as `model.config.hidden_size=1024`."""
+    mtp: bool = False
+    """Build, load and train DeepSeek-V3's layers for multi-token prediction. Otherwise their tensors are skipped."""
     init_std: Annotated[Number, Field(gt=0)] | None = None
     """Standard deviation of random matrices. Unset: the source's `initializer_range`."""
 

@@ -1,14 +1,15 @@
 """What a model costs: parameters, FLOPs and bytes, and the peak rates that FLOPs are held against."""
 
 from collections import Counter
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from halfstep.spec.config import PrecisionConfig
-from halfstep.spec.model import ModelSpec
+from halfstep.spec.model import BlockSpec, LatentSpec, ModelSpec, MoeSpec
 from halfstep.spec.policy import HEAD, quantized_layers
-from halfstep.spec.weights import weight_table
+from halfstep.spec.weights import Weight, block_weights, weight_table
 
 # Dense BF16 TFLOP/s from the makers' data sheets. Names must match whole: a PCIe card or a slice of a GPU is slower.
 _PEAK_TFLOPS = {
@@ -31,11 +32,29 @@ def peak_tflops(device_name: str) -> float | None:
 
 
 def parameter_count(model: ModelSpec) -> int:
-    return sum(weight.size for weight in weight_table(model))
+    """Balance biases are not parameters."""
+    return sum(weight.size for weight in weight_table(model) if weight.trained)
+
+
+def active_parameter_count(model: ModelSpec) -> int:
+    """Without the experts that a token does not choose. The embedding counts whole."""
+    idle = sum(
+        weight.size - _active_size(weight, block)
+        for block in model.blocks + model.predictors
+        for weight in block_weights(block, model.hidden_size, "", "")
+    )
+    return parameter_count(model) - idle
+
+
+def _active_size(weight: Weight, block: BlockSpec) -> int:
+    if weight.experts and isinstance(block.feed_forward, MoeSpec):
+        return weight.size // weight.experts * block.feed_forward.router.top_k
+    return weight.size
 
 
 def checkpoint_bytes(model: ModelSpec, moments: str, precision: PrecisionConfig | None = None) -> int:
     total = parameter_count(model) * (4 + 2 * (2 if moments == "bf16" else 4))
+    total += 4 * sum(weight.size for weight in weight_table(model) if not weight.trained)
     if precision is not None and precision.deoscillation_period:
         sizes = {weight.name: weight.size for weight in weight_table(model)}
         sizes[f"{HEAD}.weight"] = model.vocab_size * model.hidden_size  # also where it is tied
@@ -46,11 +65,20 @@ def checkpoint_bytes(model: ModelSpec, moments: str, precision: PrecisionConfig 
 def training_flops(model: ModelSpec, document_lengths: ArrayLike) -> float:
     """Forward and backward over these documents. Causal attention counts as half, and recompute not at all."""
     lengths = np.asarray(document_lengths, np.float64)
-    multiplies = lengths.sum() * model.vocab_size * model.hidden_size
-    for block, repeats in Counter(model.blocks).items():
+    hidden, depths = model.hidden_size, len(model.predictors)
+    multiplies = lengths.sum() * hidden * ((1 + depths) * model.vocab_size + depths * 2 * hidden)
+    for block, repeats in Counter(model.blocks + model.predictors).items():
         mixer = block.mixer
-        width = mixer.qkv_width + mixer.heads * mixer.head_dim + 3 * block.feed_forward.width
-        outside_window = np.maximum(lengths - mixer.window, 0) if mixer.window else 0
+        if isinstance(mixer, LatentSpec):
+            window, pair_width = None, mixer.plain_dim + mixer.rotary_dim + mixer.v_dim
+        else:
+            window, pair_width = mixer.window, 2 * mixer.head_dim
+        outside_window = np.maximum(lengths - window, 0) if window else 0
         pairs = (lengths**2 - outside_window**2).sum() / 2
-        multiplies += repeats * (lengths.sum() * model.hidden_size * width + 2 * pairs * mixer.heads * mixer.head_dim)
+        multiplies += repeats * (lengths.sum() * _token_multiplies(block, hidden) + pairs * mixer.heads * pair_width)
     return float(6 * multiplies)
+
+
+@cache
+def _token_multiplies(block: BlockSpec, hidden: int) -> int:
+    return sum(_active_size(weight, block) for weight in block_weights(block, hidden, "", "") if weight.columns)

@@ -12,13 +12,17 @@ HEAD = "head"
 
 
 def quantized_layers(config: PrecisionConfig, model: ModelSpec) -> list[str]:
-    """Names such as `blocks.0.mixer.qkv`, and `head`."""
+    """Names such as `blocks.0.mixer.qkv`, and `head`. Never a router; predictors go with the last block."""
     if config.recipe == "none":
         return []
-    matrices = [weight.name for weight in weight_table(model) if weight.columns and weight.name.startswith("blocks.")]
-    names = [name.removesuffix(".weight") for name in matrices]
+    matrices = [weight.name for weight in weight_table(model) if weight.columns and not weight.routes]
+    names = [name.removesuffix(".weight") for name in matrices if name.startswith(("blocks.", "predictors."))]
     inner = range(config.first_blocks, len(model.blocks) - config.last_blocks)
-    chosen = [name for name in without(names, config.exclude, "precision.exclude") if int(name.split(".")[1]) in inner]
+
+    def block(name: str) -> int:
+        return int(name.split(".")[1]) if name.startswith("blocks.") else len(model.blocks) - 1
+
+    chosen = [name for name in without(names, config.exclude, "precision.exclude") if block(name) in inner]
     if not chosen and not config.head:
         raise InputError(
             f"precision.recipe={config.recipe} applies to no layer: precision.first_blocks, precision.last_blocks and "

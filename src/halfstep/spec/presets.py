@@ -5,7 +5,7 @@ from typing import Any
 _SIZE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 
-def _preset(base: dict[str, Any], *sizes: int, tied: bool = False, **more: Any) -> dict[str, Any]:
+def _preset(base: dict[str, Any], *sizes: int | None, tied: bool = False, **more: Any) -> dict[str, Any]:
     return {**base, **dict(zip(_SIZE_KEYS, sizes, strict=True)), "tie_word_embeddings": tied, **more}
 
 
@@ -33,11 +33,43 @@ _NEMO = _base("mistral", 131072, 131072, 1e6, 1e-5, sliding_window=None, head_di
 _QWEN_25_SMALL = _base("qwen2", 151936, 32768, 1e6, 1e-6)
 _QWEN_25 = _base("qwen2", 152064, 131072, 1e6, 1e-6)
 _QWEN_3 = _base("qwen3", 151936, 40960, 1e6, 1e-6, head_dim=128)
+_QWEN_3_MOE = {
+    **_QWEN_3,
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+_GPT_OSS = _base("gpt_oss", 201088, 131072, 1.5e5, 1e-5, head_dim=64, sliding_window=128, num_experts_per_tok=4)
+
+
+def _mixtral(vocab: int, positions: int, theta: float, aux_loss: float) -> dict[str, Any]:
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": aux_loss}
+    return _base("mixtral", vocab, positions, theta, 1e-5, **experts)
+
+
+def _deepseek(model_type: str, vocab: int, mscale: float, **more: Any) -> dict[str, Any]:
+    yarn = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+    scaling = {**yarn, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": mscale, "mscale_all_dim": mscale}
+    latent = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    return _base(model_type, vocab, 163840, 1e4, 1e-6, rope_scaling=scaling, **latent, **more)
+
+
+_DEEPSEEK_2 = _deepseek(
+    "deepseek_v2", 102400, 0.707, first_k_dense_replace=1, n_shared_experts=2, num_experts_per_tok=6
+)
+_DEEPSEEK_3 = _deepseek("deepseek_v3", 129280, 1.0, first_k_dense_replace=3, n_shared_experts=1, num_experts_per_tok=8)
 
 PRESETS = {
     # 256 bytes and end-of-text, padded to a multiple of 32 so that GEMMs stay aligned.
     "tiny": _preset(_base("llama", 288, 2048, 1e4, 1e-5), 128, 384, 4, 4, 2, tied=True),
     "small": _preset(_base("llama", 50304, 8192, 1e5, 1e-5), 768, 2432, 12, 12, 4, tied=True),
+    "tiny-moe": _preset(_mixtral(288, 2048, 1e4, 0.005), 128, 128, 4, 4, 2, tied=True),
+    "small-moe": _preset(
+        _base("qwen3_moe", 50304, 8192, 1e5, 1e-5), 768, 2432, 8, 12, 4, tied=True,
+        num_experts=32, moe_intermediate_size=512, num_experts_per_tok=4, norm_topk_prob=True,
+        router_aux_loss_coef=0.0025,
+    ),
     "llama-2-7b": _preset(_LLAMA_2, 4096, 11008, 32, 32, 32),
     "llama-2-13b": _preset(_LLAMA_2, 5120, 13824, 40, 40, 40),
     "llama-2-70b": _preset(_LLAMA_2, 8192, 28672, 80, 64, 8),
@@ -66,8 +98,25 @@ PRESETS = {
     "qwen3-8b": _preset(_QWEN_3, 4096, 12288, 36, 32, 8),
     "qwen3-14b": _preset(_QWEN_3, 5120, 17408, 40, 40, 8),
     "qwen3-32b": _preset(_QWEN_3, 5120, 25600, 64, 64, 8),
-}
+    "qwen3-30b-a3b": _preset(_QWEN_3_MOE, 2048, 6144, 48, 32, 4, moe_intermediate_size=768),
+    "qwen3-235b-a22b": _preset(_QWEN_3_MOE, 4096, 12288, 94, 64, 4, moe_intermediate_size=1536),
+    "mixtral-8x7b": _preset(_mixtral(32000, 32768, 1e6, 0.02), 4096, 14336, 32, 32, 8),
+    "mixtral-8x22b": _preset(_mixtral(32000, 65536, 1e6, 0.001), 6144, 16384, 56, 48, 8),
+    "deepseek-v2-lite": _preset(
+        _DEEPSEEK_2, 2048, 10944, 27, 16, None, q_lora_rank=None, n_routed_experts=64, moe_intermediate_size=1408
+    ),
+    "deepseek-v2": _preset(
+        _DEEPSEEK_2, 5120, 12288, 60, 128, None, q_lora_rank=1536, n_routed_experts=160, moe_intermediate_size=1536,
+        topk_method="group_limited_greedy", n_group=8, topk_group=3, routed_scaling_factor=16.0,
+    ),
+    "deepseek-v3": _preset(
+        _DEEPSEEK_3, 7168, 18432, 61, 128, None, q_lora_rank=1536, n_routed_experts=256, moe_intermediate_size=2048,
+        n_group=8, topk_group=4, routed_scaling_factor=2.5, num_nextn_predict_layers=1,
+    ),
+    "gpt-oss-20b": _preset(_GPT_OSS, 2880, 2880, 24, 64, 8, num_local_experts=32),
+    "gpt-oss-120b": _preset(_GPT_OSS, 2880, 2880, 36, 64, 8, num_local_experts=128),
+}  # fmt: skip
 
-BYTE_PRESETS = ("tiny",)
+BYTE_PRESETS = ("tiny", "tiny-moe")
 # These belong to no tokenizer, so their vocabulary grows to hold the one that a run names.
-OPEN_VOCABULARY = ("tiny", "small")
+OPEN_VOCABULARY = ("tiny", "tiny-moe", "small", "small-moe")

@@ -1,4 +1,4 @@
-"""Hugging Face configs of each family, and the architecture that each describes. Defaults are transformers'."""
+"""What the Hugging Face configs of all families share."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -16,13 +16,21 @@ from pydantic import (
 
 from halfstep.spec.model import AttentionSpec, BlockSpec, MlpSpec, ModelSpec
 from halfstep.spec.rope import RopeSpec
+from halfstep.spec.weights import PER_EXPERT, STACKED, Layout
+
+LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
 class Family(BaseModel):
-    """What all families share. Keys that do not bear on the architecture are carried along to the export."""
+    """Keys that do not bear on the architecture are carried along to the export."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     architecture: ClassVar[str]
+    layouts: ClassVar[tuple[Layout, ...]] = (PER_EXPERT, STACKED)  # the released one first
+    synonyms: ClassVar[Mapping[str, str]] = {}  # another spelling -> the released one
+    derived: ClassVar[tuple[str, ...]] = ()  # transformers writes these, and works them out again when it reads
+    default_theta: ClassVar[float] = 10000.0
+    default_scaling: ClassVar[Mapping[str, Any] | None] = None
 
     model_type: str
     vocab_size: PositiveInt
@@ -68,12 +76,16 @@ class Family(BaseModel):
     def _head_dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def _block(self, mlp_bias: bool = False, **attention: Any) -> BlockSpec:
+    def _check_count(self, layer_types: LayerTypes | None) -> None:
+        if layer_types is not None and len(layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types lists {len(layer_types)} layers, not {self.num_hidden_layers}")
+
+    def _attention(self, **options: Any) -> AttentionSpec:
         heads = self.num_attention_heads
-        mixer = AttentionSpec(
-            heads, self.num_key_value_heads or heads, self._head_dim, self.rope_parameters, **attention
-        )
-        return BlockSpec(mixer, MlpSpec(self.intermediate_size, mlp_bias))
+        return AttentionSpec(heads, self.num_key_value_heads or heads, self._head_dim, self.rope_parameters, **options)
+
+    def _block(self, mlp_bias: bool = False, **attention: Any) -> BlockSpec:
+        return BlockSpec(self._attention(**attention), MlpSpec(self.intermediate_size, mlp_bias))
 
     def block(self, index: int) -> BlockSpec:
         return self._block()
@@ -88,60 +100,3 @@ class Family(BaseModel):
             max_positions=self.max_position_embeddings,
             init_std=self.initializer_range,
         )
-
-
-class Llama(Family):
-    architecture = "LlamaForCausalLM"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-    def block(self, index: int) -> BlockSpec:
-        return self._block(self.mlp_bias, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
-
-
-class Mistral(Family):
-    architecture = "MistralForCausalLM"
-    num_key_value_heads: PositiveInt | None = 8
-    max_position_embeddings: PositiveInt = 131072
-    sliding_window: PositiveInt | None = 4096
-
-    def block(self, index: int) -> BlockSpec:
-        return self._block(window=self.sliding_window)
-
-
-class Qwen2(Family):
-    architecture = "Qwen2ForCausalLM"
-    num_key_value_heads: PositiveInt | None = 32
-    max_position_embeddings: PositiveInt = 32768
-    use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
-    max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    @model_validator(mode="after")
-    def _layer_types_fit(self) -> Self:
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types lists {len(self.layer_types)} layers, not {self.num_hidden_layers}")
-        if "sliding_attention" in (self.layer_types or ()) and not (self.use_sliding_window and self.sliding_window):
-            raise ValueError("sliding_attention in layer_types needs use_sliding_window and a sliding_window")
-        return self
-
-    def _window(self, index: int) -> int | None:
-        slides = self.layer_types[index] == "sliding_attention" if self.layer_types else index >= self.max_window_layers
-        return self.sliding_window if self.use_sliding_window and slides else None
-
-    def block(self, index: int) -> BlockSpec:
-        return self._block(window=self._window(index), qkv_bias=True)
-
-
-class Qwen3(Qwen2):
-    architecture = "Qwen3ForCausalLM"
-    head_dim: PositiveInt | None = 128
-    attention_bias: bool = False
-
-    def block(self, index: int) -> BlockSpec:
-        bias = self.attention_bias
-        return self._block(window=self._window(index), qkv_bias=bias, out_bias=bias, qk_norm=True)
-
-
-FAMILIES: Mapping[str, type[Family]] = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}

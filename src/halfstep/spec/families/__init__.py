@@ -1,0 +1,22 @@
+"""Hugging Face configs of each family, and the architecture that each describes. Defaults are transformers'."""
+
+from collections.abc import Mapping
+
+from halfstep.spec.families.base import Family
+from halfstep.spec.families.deepseek import DeepseekV2, DeepseekV3
+from halfstep.spec.families.dense import Llama, Mistral, Qwen2, Qwen3
+from halfstep.spec.families.mixtures import GptOss, Mixtral, Qwen3Moe
+
+__all__ = ["FAMILIES", "Family"]
+
+FAMILIES: Mapping[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "mixtral": Mixtral,
+    "qwen3_moe": Qwen3Moe,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "gpt_oss": GptOss,
+}
