@@ -25,6 +25,12 @@ class Batch:
     """How many labels are not IGNORE."""
     whole_rows: bool
     """Each row is exactly one piece, so a plain causal mask keeps the pieces apart."""
+    real: np.ndarray | None
+    """bool [T]: false at padding, and true at a document's unsupervised positions too. None if there is no padding."""
+
+    def targets(self, depth: int) -> int:
+        """How many positions have a supervised label `depth` places further on in their piece."""
+        return int(np.count_nonzero(self.labels[self.positions >= depth] != IGNORE)) if depth else self.supervised
 
 
 def pack(
@@ -39,6 +45,7 @@ def pack(
         raise ValueError(f"a batch holds from 1 to 2^31 - 1 positions, not {len(rows)} rows of {seq_len}")
     tokens_T = np.zeros(total, np.int64)
     labels_T = np.full(total, IGNORE, np.int64)
+    real_T = np.ones(total, bool)
     bounds = [0]
     for row, pieces in enumerate(rows):
         row_end = (row + 1) * seq_len
@@ -51,6 +58,7 @@ def pack(
                 labels_T[start:stop] = piece[1:] if labels is None else labels[row][index]
                 bounds.append(stop)
         if bounds[-1] < row_end:
+            real_T[bounds[-1] : row_end] = False
             bounds.append(row_end)
     lengths = np.diff(bounds)
     capacity = 1 << (len(lengths) - 1).bit_length()
@@ -63,4 +71,5 @@ def pack(
         seq_len=seq_len,
         supervised=int(np.count_nonzero(labels_T != IGNORE)),
         whole_rows=len(lengths) == len(rows),
+        real=None if real_T.all() else real_T,
     )

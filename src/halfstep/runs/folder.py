@@ -79,6 +79,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.numerics_file = self.path / "numerics.jsonl"
+        self.experts_file = self.path / "experts.jsonl"
         self.summary_file = self.path / "summary.json"
         self.report_file = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
@@ -178,7 +179,8 @@ class RunFolder:
         signs = locked_before + self._wrote_config() + any(path.exists() for path in records)
         if signs >= 2 or (locked_before and not self.config_file.exists()):
             return
-        ours = [self.config_file, *records, self.numerics_file, self.report_file, self.tokenizer, self.profile]
+        logs = [self.numerics_file, self.experts_file]
+        ours = [self.config_file, *records, *logs, self.report_file, self.tokenizer, self.profile]
         if clashes := [path.name for path in ours if os.path.lexists(path)]:
             raise InputError(
                 f"run.dir: {self.path} is not a run folder, and a run would overwrite its {', '.join(clashes)}. "

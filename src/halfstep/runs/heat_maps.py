@@ -69,7 +69,7 @@ def draw_heat_maps(records: Iterable[Record]) -> HeatMaps | None:
     if not rows:
         return None
     names, figures = list(rows), {}
-    bands, width = _bands(names), math.ceil(len(steps) / MOST_COLUMNS)
+    bands, width = bands_of(names), math.ceil(len(steps) / MOST_COLUMNS)
     for recipe, figure in dict.fromkeys(key[:2] for key in cells):
         grids = np.full((len(OPERANDS), len(rows), len(steps)), np.nan)
         for index, row in np.ndindex(grids.shape[:2]):
@@ -91,7 +91,7 @@ def _cells(operand: Record) -> Iterator[tuple[str, str, float]]:
         yield from ((recipe, figure, worst(figure, orientations.values())) for figure in RECIPE_FIGURES)
 
 
-def _bands(names: list[str]) -> list[Band]:
+def bands_of(names: list[str]) -> list[Band]:
     kinds = defaultdict(list)
     for row, name in enumerate(names):
         kinds[re.sub(r"\d+", "", name)].append(row)
@@ -115,25 +115,25 @@ def _panel(grid: Floats, figure: str, bands: list[Band], width: int, names: list
     low, high = (known.min(), known.max()) if len(known) else (0.0, 0.0)
     scale = np.log if logarithmic else np.asarray
     levels = (scale(columns.clip(low, high)) - scale(low)) / (scale(high) - scale(low)) if low < high else None
-    pixels = _colored(columns, np.zeros_like(columns) if levels is None else levels)
+    pixels = colored(columns, np.zeros_like(columns) if levels is None else levels)
     # By step first, so that the earliest of several is named.
     column, row = np.unravel_index(np.where(np.isnan(grid), -1, grid).T.argmax(), grid.T.shape)
     place = f"{names[row]}, step {steps[column]:,}"
     worst = f"first not finite: {place}" if np.isinf(grid).any() else f"highest: {place}" if low < high else ""
-    return Panel([_png(pixels[band.rows]) for band in bands], shown(low), shown(high), worst)
+    return Panel([png(pixels[band.rows]) for band in bands], shown(low), shown(high), worst)
 
 
-def _colored(values: Floats, levels: Floats) -> Floats:
+def colored(values: Floats, levels: Floats, colors: tuple[str, ...] = COLORS) -> Floats:
     def channels(color: str) -> list[int]:
         return list(bytes.fromhex(color[1:]))
 
-    stops, palette = np.linspace(0, 1, len(COLORS)), np.array([channels(color) for color in COLORS])
+    stops, palette = np.linspace(0, 1, len(colors)), np.array([channels(color) for color in colors])
     pixels = np.stack([np.interp(levels, stops, channel) for channel in palette.T], -1)
     pixels[np.isinf(values)], pixels[np.isnan(values)] = channels(NOT_FINITE), channels(NOT_MEASURED)
     return pixels
 
 
-def _png(pixels: Floats) -> str:
+def png(pixels: Floats) -> str:
     from matplotlib.image import imsave
 
     output = io.BytesIO()

@@ -82,6 +82,17 @@ def iterate_records(path: Path, is_sound: Check | None = None) -> Iterator[Recor
         yield record
 
 
+def has_format(path: Path, record: Record, newest: int) -> bool:
+    """Whether the record says what format it has. Raises InputError for one that is later than `newest`."""
+    if type(version := record.get("format")) is not int:
+        return False
+    if version > newest:
+        raise InputError(
+            f"{path} has format {version}, and this version of Halfstep reads up to {newest}. Upgrade Halfstep."
+        )
+    return True
+
+
 def _lines(path: Path, is_sound: Check | None) -> Iterator[tuple[int, bytes, Record | None]]:
     """Each line with its number and its record, which is None where the line is damaged. A cut line is left out."""
     try:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from halfstep.errors import InputError
 from halfstep.runs.folder import RunFolder
-from halfstep.runs.metrics import Record, StepLog, iterate_records
+from halfstep.runs.metrics import Record, StepLog, has_format, iterate_records
 
 FORMAT = 1
 OPERANDS = ("input", "weight", "gradient")
@@ -24,12 +23,8 @@ def iterate_numerics(folder: RunFolder) -> Iterator[Record]:
 
 
 def _is_sound(path: Path, record: Record) -> bool:
-    if type(version := record.get("format")) is not int:
+    if not has_format(path, record, FORMAT):
         return False
-    if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this version of Halfstep reads up to {FORMAT}. Upgrade Halfstep."
-        )
     try:
         operands = [layer[key] for layer in record["layers"].values() for key in OPERANDS]
         recipes = [recipe for operand in operands for recipe in operand.get("recipes", {}).values()]

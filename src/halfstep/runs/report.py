@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from halfstep.errors import InputError
-from halfstep.runs import heat_maps
+from halfstep.runs import heat_maps, load_maps
 from halfstep.runs.charts import Curve, Floats, draw_chart
+from halfstep.runs.experts import iterate_experts
 from halfstep.runs.folder import RunFolder, write_atomically, writing
 from halfstep.runs.metrics import iterate_metrics
 from halfstep.runs.numerics import describe_non_finite, iterate_numerics
@@ -28,6 +29,14 @@ _CHARTS = {  # title, and whether the scale starts at zero
     "grad_norm": ("Gradient norm, before clipping", False),
     "tokens_per_s": ("Throughput, tokens/s", True),
 }
+_FURTHER_CHARTS = {  # shown where a run has the figure
+    "aux_loss": ("Balance loss; 1 is even", False),
+    "expert_imbalance": ("Busiest expert, in even shares", True),
+    "idle_experts": ("Experts with no token", True),
+    "router_z_loss": ("Router z-loss", True),
+    "mtp_loss": ("Multi-token prediction loss", False),
+    "max_logit": ("Largest attention logit", True),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class _Run:
     config: str | None
     skips: list[str]  # where the first few skipped steps went non-finite
     maps: heat_maps.HeatMaps | None
+    loads: load_maps.LoadMaps | None
 
     def known(self, column: str) -> Floats:
         return self.columns[column][np.isfinite(self.columns[column])]
@@ -63,14 +73,18 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string((resources.files("halfstep.runs") / "report.html.jinja").read_text("utf-8"))
+    further = {key: chart for key, chart in _FURTHER_CHARTS.items() if any(len(run.known(key)) for run in loaded)}
     page = template.render(
         runs=loaded,
         figures=[_figures(run) for run in loaded],
-        charts=[(title, _chart(column, loaded, from_zero)) for column, (title, from_zero) in _CHARTS.items()],
+        charts=[
+            (title, _chart(column, loaded, from_zero)) for column, (title, from_zero) in (_CHARTS | further).items()
+        ],
         validated=any(len(run.known("valid_loss")) for run in loaded),
         skipped=any(len(run.known("skipped")) for run in loaded),
         skipped_color=_SKIPPED_COLOR if len(loaded) == 1 else "inherit",
         heat=heat_maps,
+        load=load_maps,
     )
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +101,7 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
 
 
 def _load(folder: RunFolder, name: str, color: str) -> _Run:
-    columns = {column: array("d") for column in _COLUMNS}  # a tenth of the memory that the records would take
+    columns = {column: array("d") for column in (*_COLUMNS, *_FURTHER_CHARTS)}  # a tenth of the records' memory
     skips: list[str] = []
     for record in iterate_metrics(folder):
         if isinstance(found := record.get("non_finite"), dict) and len(skips) < _MOST_SKIPS:
@@ -103,7 +117,8 @@ def _load(folder: RunFolder, name: str, color: str) -> _Run:
         raise InputError(f"cannot read {folder.config_file}: {error.strerror}.") from None
     arrays = {column: np.asarray(values) for column, values in columns.items()}
     maps = heat_maps.draw_heat_maps(iterate_numerics(folder))
-    return _Run(name, color, arrays, folder.read_summary() or {}, config, skips, maps)
+    loads = load_maps.draw_load_maps(iterate_experts(folder))
+    return _Run(name, color, arrays, folder.read_summary() or {}, config, skips, maps, loads)
 
 
 def _figures(run: _Run) -> dict[str, str | None]:

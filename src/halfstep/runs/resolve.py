@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfstep.data.sources import needs_tokenizer
 from halfstep.data.tokenizer import Tokenizer, load_tokenizer
@@ -12,11 +12,22 @@ from halfstep.errors import InputError
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.runs.trackers import check_trackers
 from halfstep.spec.config import STDLIB, Config, Source
+from halfstep.spec.model import ModelSpec, MoeSpec, RouterSpec
 from halfstep.spec.policy import quantized_layers
 from halfstep.spec.presets import OPEN_VOCABULARY
 from halfstep.spec.schedule import Schedule
 
 _MICRO_BATCH_TOKENS = 8192
+_MTP_LOSS = 0.1
+
+
+class Balancing(NamedTuple):
+    """The `moe` keys, with none left unset."""
+
+    aux_loss: float
+    z_loss: float
+    bias_update: float
+    force_balance: bool
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,29 @@ class Resolved:
     def schedule(self) -> Schedule:
         return Schedule.of(self.config.optim, self.config.train.steps)
 
+    @property
+    def routers(self) -> list[RouterSpec]:
+        return routers_of(self.model.spec)
+
+    @property
+    def moe(self) -> Balancing:
+        """A family's defaults lapse with its mixtures, which `model.layers` may have cut off."""
+        moe, spec, biased = self.config.moe, self.model.spec, any(router.balance_bias for router in self.routers)
+        aux_loss = spec.aux_loss * bool(self.routers) if moe.aux_loss is None else moe.aux_loss
+        bias_update = spec.bias_update * biased if moe.bias_update is None else moe.bias_update
+        return Balancing(aux_loss, moe.z_loss, bias_update, moe.force_balance)
+
+    @property
+    def mtp_loss(self) -> float:
+        weight = self.config.train.mtp_loss
+        return _MTP_LOSS * bool(self.model.spec.predictors) if weight is None else weight
+
     def derived(self) -> dict[str, Any]:
         """What the keys that may stay unset come to."""
         schedule = self.schedule
-        values = {"train.micro_batch": self.micro_batch, "optim.warmup_steps": schedule.warmup}
+        values: dict[str, float] = {"train.micro_batch": self.micro_batch, "optim.warmup_steps": schedule.warmup}
+        values |= {"moe.aux_loss": self.moe.aux_loss, "moe.bias_update": self.moe.bias_update}
+        values |= {"train.mtp_loss": self.mtp_loss}
         decay = {"optim.decay_steps": schedule.decay} if schedule.shape == "wsd" and schedule.decay else {}
         return {**values, **decay, "optim.min_lr": schedule.floor, "model.init_std": self.model.spec.init_std}
 
@@ -56,6 +86,13 @@ class Resolved:
             yield "optim.min_lr is not used, because optim.schedule is constant."
         if config.model.init_std and self.model.loads_weights:
             yield "model.init_std is not used, because the weights are loaded. Set model.weights=random to use it."
+        if config.moe.force_balance:
+            yield "moe.force_balance overrides the routers: the speed is a best case, and the model is of no use."
+
+
+def routers_of(spec: ModelSpec) -> list[RouterSpec]:
+    layers = (block.feed_forward for block in (*spec.blocks, *spec.predictors))
+    return [layer.router for layer in layers if isinstance(layer, MoeSpec)]
 
 
 def resolve(config: Config) -> Resolved:
@@ -74,11 +111,27 @@ def resolve(config: Config) -> Resolved:
         )
     check_trackers(config.log)
     resolved = resolve_model(config, needs_tokenizer(config.data))
+    config.optim.check_suits(resolved.model.spec)
+    if config.optim.name == "muon" and config.precision.deoscillation_period:
+        raise InputError("precision.deoscillation_period applies to optim.name=adamw, not to muon.")
     if resolved.model.architecture.attention_dropout:
         raise InputError(f"{config.model.source} asks for attention dropout. Set model.config.attention_dropout=0.")
     if Path(resolved.model.name).is_relative_to(os.path.realpath(str(resolved.config.run.dir))):
         raise InputError("model.source lies inside run.dir. To resume, keep the run's own model.source.")
+    _check_extra_losses(resolved)
     return resolved
+
+
+def _check_extra_losses(run: Resolved) -> None:
+    config = run.config
+    model = config.model.source + (f" with model.layers={config.model.layers}" if config.model.layers else "")
+    for key, value in run.moe._asdict().items():
+        if value and not run.routers:
+            raise InputError(f"moe.{key} needs a mixture of experts, and {model} has none. Leave it unset.")
+    if run.moe.bias_update and not any(router.balance_bias for router in run.routers):
+        raise InputError(f"moe.bias_update needs routers with a balance bias, and {model} has none. Use moe.aux_loss.")
+    if run.mtp_loss and not run.model.spec.predictors:
+        raise InputError("train.mtp_loss needs multi-token prediction. Set model.mtp=true, or leave it unset.")
 
 
 def resolve_model(config: Config, text: bool, key: str = "model.source") -> Resolved:

@@ -10,6 +10,7 @@ from halfstep.data.batch import Batch
 from halfstep.data.dataset import Dataset
 from halfstep.data.prefetch import prefetch
 from halfstep.errors import RunError
+from halfstep.runs.experts import ExpertsLog
 from halfstep.runs.folder import RunFolder
 from halfstep.runs.metrics import MetricsLog, Record
 from halfstep.runs.numerics import NumericsLog, describe_non_finite, iterate_numerics
@@ -45,6 +46,8 @@ def run_steps(
     def read(launched: LaunchedStep, batches: list[Batch], later: LaunchedStep | None = None) -> Record:
         """`later` is the step after it, if that has been launched already."""
         record = launched.record()
+        if experts and launched.load:
+            experts.offer(launched.step, launched.load.read())
         if record.get("skipped"):
             record["non_finite"] = find_non_finite(trainer, config, launched.step, batches)
             if later and not later.record().get("skipped"):
@@ -70,6 +73,7 @@ def run_steps(
     keeps_numerics = config.log.numerics_every or folder.numerics_file.exists()
     with (
         NumericsLog(folder, done) if keeps_numerics else nullcontext() as numerics,
+        ExpertsLog(folder, done, last) if run.routers or folder.experts_file.exists() else nullcontext() as experts,
         open_trackers(config, folder, done) as trackers,
         TrainingProgress(last, done + 1) as progress,
         closing(prefetch(_steps_of_batches(run, dataset, done))) as stream,
@@ -104,9 +108,8 @@ def run_steps(
             log(record)
             # Weights that give NaN may be the reason for a skip, so they must not push out a good checkpoint.
             if stop or (saves and (step == last or not skipped_in_a_row)):
-                metrics.sync()
-                if numerics:
-                    numerics.sync()
+                for file in filter(None, (metrics, numerics, experts)):
+                    file.sync()
                 saver.save(step, trainer.state, rotate=not skipped_in_a_row)
             if stop:
                 return stop

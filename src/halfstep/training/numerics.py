@@ -3,12 +3,14 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep import hardware
 from halfstep.data.batch import Batch
+from halfstep.nn.grouped import GroupedLinear
 from halfstep.ops.linear.weight import GRADIENT, INPUT, WEIGHT
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
@@ -47,7 +49,7 @@ class Monitor:
         blocks = {name: layer for name, layer in self._layers.items() if name != HEAD}
         with probing(self._trainer, self._config, step, batches, blocks, self._watch):
             for name, layer in self._layers.items():
-                self._add(name, WEIGHT, layer.weight)
+                self._add(name, WEIGHT, None, layer.weight)
         tallies = self._values | self._roundings
         self._values.clear()
         self._roundings.clear()
@@ -61,17 +63,29 @@ class Monitor:
         self._remember(record)
         return record
 
-    def _watch(self, name: str, x: Tensor, output: Tensor) -> None:
-        self._add(name, INPUT, x)
-        output.register_hook(partial(self._add, name, GRADIENT))
+    def _watch(self, name: str, arguments: tuple[Any, ...], output: Tensor) -> None:
+        ends = arguments[1].tolist() if isinstance(self._layers[name], GroupedLinear) else None
+        self._add(name, INPUT, ends, arguments[0])
+        output.register_hook(partial(self._add, name, GRADIENT, ends))
 
-    def _add(self, name: str, role: int, matrix: Tensor) -> None:
-        layer, matrix, place = self._layers[name], matrix.detach(), (name, OPERANDS[role])
+    def _add(self, name: str, role: int, ends: list[int] | None, operand: Tensor) -> None:
+        """Each expert has scales of its own. `ends` says where its rows end; any after the last are no one's."""
+        operand = operand.detach()
+        if ends is None:
+            matrices = operand.unbind() if operand.dim() == 3 else (operand,)
+        else:  # where nothing was routed, a row of zeros keeps the record whole
+            matrices = operand.tensor_split(ends)[:-1] if ends[-1] else (torch.zeros_like(operand[:1]),)
+        for group, matrix in enumerate(matrices):
+            if len(matrix):
+                self._add_matrix(name, role, group, matrix)
+
+    def _add_matrix(self, name: str, role: int, group: int, matrix: Tensor) -> None:
+        layer, place = self._layers[name], (name, OPERANDS[role])
         self._values[place].add(matrix)
         recipes = self._asked if layer.recipe is None else {layer.recipe.name: layer.recipe} | self._asked
         for recipe in recipes.values():
             scheme = recipe.operands(hardware.uses_fnuz(matrix.device))[role]
-            expected = self._expected(name, role) if recipe.amax_history else None
+            expected = self._expected(name, role, group) if recipe.amax_history else None
             for rowwise in (True,) if scheme.scaling == "tensor" or scheme.square else (True, False):
                 with keeping_generator(matrix.device):  # so that this rounds just as the layer is about to
                     made = quantize_both(Source(matrix), scheme, rowwise, not rowwise, layer.backend, expected=expected)
@@ -82,11 +96,11 @@ class Monitor:
                     tally.add(matrix.T, made.columnwise, scheme.hadamard)
                 del made  # or two copies would live at once
 
-    def _expected(self, name: str, role: int) -> Tensor:
+    def _expected(self, name: str, role: int, group: int) -> Tensor:
         """The magnitude that delayed scaling scales for."""
         layer = self._layers[name]
         if layer.amax is not None:
-            return layer.amax[0, role]
+            return layer.amax[0, role, group, None]
         seen = max((amaxes.get((name, OPERANDS[role]), 0) for _, amaxes in self._history), default=0)
         return torch.full((1,), seen, dtype=torch.float32, device=layer.weight.device)
 

@@ -8,19 +8,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from halfstep.data.batch import IGNORE, Batch
-from halfstep.models.decoder import Decoder
+from halfstep.data.batch import Batch
 from halfstep.ops import backends
-from halfstep.ops.loss import Objective, backward_cross_entropy
 from halfstep.spec.config import Config
 from halfstep.spec.policy import HEAD
+from halfstep.training.losses import on_device
 from halfstep.training.precision import keeping_generator
-from halfstep.training.step import Trainer, forward
+from halfstep.training.step import Trainer
 
-Watcher = Callable[[str, Tensor, Tensor], None]  # takes a layer's name, its input and its output
+Watcher = Callable[[str, tuple[Any, ...], Any], None]  # takes a layer's name, its arguments and its output
 
 
 @contextmanager
@@ -32,35 +30,36 @@ def probing(
 
     Within the block, `.grad` holds the step's gradients.
     """
-    model, listening = trainer.model, False
-    objective = Objective(IGNORE, config.train.label_smoothing, config.train.z_loss)
-    share = 1 / max(sum(batch.supervised for batch in batches), 1)
+    model, losses, listening = trainer.model, trainer.losses, False
 
-    def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def hook(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if listening:  # and not while the backward pass recomputes
-            watch(name, inputs[0], output)
+            watch(name, inputs, output)
+
+    def watch_head(x: Tensor, logits: Tensor) -> None:
+        watch(HEAD, (x,), logits)
 
     with ExitStack() as stack:
-        stack.enter_context(_restoring(model))
+        stack.enter_context(_restoring(trainer))
         stack.enter_context(keeping_generator(model.device)).manual_seed(step)  # for recipes that are not in use
         stack.enter_context(trainer.quantization.seeded(config.run.seed, step))
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_hook(partial(hook, name)))
-        head, sums = model.output.for_gemm(model.compute_dtype), []
+        shares, sums = losses.shares(batches), []
         for batch in batches:
             listening = True
-            hidden_TD, labels_T = forward(model, batch)
+            outputs = losses.forward(on_device(model, batch), batch.longest)
             listening = False
-            sums.append(
-                backward_cross_entropy(hidden_TD, head, labels_T, share, objective, model.backend, partial(watch, HEAD))
-            )
-        yield torch.stack(sums).sum() * share
+            sums.append(losses.backward(outputs, shares, watch_head))
+        yield losses.figures(batches, sums)["loss"]
 
 
 @contextmanager
-def _restoring(model: Decoder) -> Iterator[None]:
+def _restoring(trainer: Trainer) -> Iterator[None]:
     """Everything goes back in place, where a CUDA graph will find it."""
-    amaxes = [(layer.amax, layer.amax.clone()) for layer in model.gemm_layers().values() if layer.amax is not None]
+    model = trainer.model
+    amaxes = [layer.amax for layer in model.gemm_layers().values() if layer.amax is not None]
+    kept = [(tensor, tensor.clone()) for tensor in amaxes + trainer.tallies]
     # The memory that the step spends on activations goes to the watcher.
     recompute, model.recompute = model.recompute, "full"
     try:
@@ -69,5 +68,5 @@ def _restoring(model: Decoder) -> Iterator[None]:
     finally:
         model.recompute = recompute
         model.zero_grad(set_to_none=False)  # as every step leaves them
-        for amax, before in amaxes:
-            amax.copy_(before)
+        for tensor, before in kept:
+            tensor.copy_(before)

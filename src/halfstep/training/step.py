@@ -4,24 +4,25 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from halfstep import checkpoint, hardware
-from halfstep.data.batch import IGNORE, Batch
+from halfstep.data.batch import Batch
 from halfstep.models.decoder import Decoder
 from halfstep.models.load import fill
-from halfstep.nn.mixer import Documents
-from halfstep.ops.loss import Objective, backward_cross_entropy, summed_cross_entropy
-from halfstep.optim.adamw import AdamW
+from halfstep.ops.loss import summed_cross_entropy
+from halfstep.optim.build import build_optimizer
 from halfstep.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
+from halfstep.runs.experts import load_figures
 from halfstep.runs.metrics import Record
 from halfstep.runs.resolve import Resolved
 from halfstep.spec.counts import peak_tflops, training_flops
+from halfstep.training.balance import Balancer, Load
 from halfstep.training.graphs import StepGraphs, check_capturable
+from halfstep.training.losses import Losses, on_device
 from halfstep.training.precision import Quantization
 
 
@@ -49,20 +50,24 @@ class LaunchedStep:
     supervised: int
     positions: int
     flops: float
-    loss_and_norm: Tensor  # on the host, and valid once the device has reached `end`
+    names: list[str]
+    figures: Tensor  # on the host, and valid once the device has reached `end`
+    load: Load | None
     start: Moment
     end: Moment
     device: torch.device
 
     def record(self) -> Record:
         seconds = self.end.seconds_since(self.start)
-        loss, grad_norm = self.loss_and_norm.tolist()
+        figures = dict(zip(self.names, self.figures.tolist(), strict=True))
+        loss, grad_norm = figures.pop("loss"), figures.pop("grad_norm")
         record = {"step": self.step, "loss": loss, "grad_norm": grad_norm, "lr": self.lr, "tokens": self.supervised}
         record |= {"tokens_per_s": self.positions / seconds, "tflops": self.flops / seconds / 1e12}
         if peak := peak_tflops(hardware.chip(self.device).name):
             record["mfu"] = record["tflops"] / peak
         if self.device.type == "cuda":
             record["memory_gib"] = hardware.peak_memory_gib(self.device)
+        record |= figures | (load_figures(self.load.read()) if self.load else {})
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             record["skipped"] = True
         return record
@@ -76,7 +81,7 @@ class Trainer:
         dtype = hardware.pick_dtype(config.precision.dtype, device)
         with device:
             self.model = Decoder(run.model.spec, dtype, config.run.kernels, config.train.recompute)
-        self._weights = dict(self.model.named_parameters())
+        self._weights = self.model.weights()
         if resumed:
             checkpoint.restore(self._weights, resumed.path / WEIGHTS)
         else:
@@ -85,42 +90,41 @@ class Trainer:
         if resumed:
             self.quantization.restore(resumed)
         copies, deoscillator = self.model.stage(), self.quantization.deoscillator
-        self.optimizer = AdamW(self._weights, copies, config.optim, config.run.kernels, deoscillator)
+        self.optimizer = build_optimizer(self.model, copies, config.optim, config.run.kernels, deoscillator)
         if resumed:
             checkpoint.restore(self.optimizer.state, resumed.path / OPTIMIZER)
         self._schedule, self._seed = run.schedule, config.run.seed
-        self._learn = partial(_learn, self.model, Objective(IGNORE, config.train.label_smoothing, config.train.z_loss))
-        self._graphs = StepGraphs(self.model, self.quantization, self._learn) if config.train.cuda_graph else None
+        self.losses = Losses(self.model, run)
+        self._balancer = Balancer(self.model, run) if run.routers else None
+        peaks = (getattr(layer, "peaks", None) for layer in self.model.modules())
+        # What the passes of a step add up beside gradients. A pass that is no part of one must put them back.
+        self.tallies = [one for one in peaks if one is not None] + (self._balancer.tallies if self._balancer else [])
+        self._graphs = None
+        if config.train.cuda_graph:
+            self._graphs = StepGraphs(self.model, self.quantization, self.losses, self.tallies)
 
     @property
     def state(self) -> checkpoint.State:
         return {WEIGHTS: self._weights, OPTIMIZER: self.optimizer.state | self.quantization.state}
 
     def step(self, step: int, batches: Sequence[Batch], start: Moment) -> LaunchedStep:
-        model, lr = self.model, self._schedule.rate(step)
-        supervised = sum(batch.supervised for batch in batches)
-        share = 1 / max(supervised, 1)  # one divisor for the whole step, so the micro-batch size cannot matter
+        model, lr, shares = self.model, self._schedule.rate(step), self.losses.shares(batches)
         with self.quantization.seeded(self._seed, step):
             if self._graphs:
-                sums = self._graphs.losses(batches, share)
+                sums = self._graphs.losses(batches, shares)
             else:
-                sums = [self._learn(*_on_device(batch, model.device), share) for batch in batches]
-        loss = torch.stack(sums).sum() * share
-        figures = torch.stack([loss, self.optimizer.step(lr, loss)]).to("cpu", non_blocking=True)
+                sums = [self.losses.learn(on_device(model, batch), batch.longest, shares) for batch in batches]
+        figures, load = self.losses.figures(batches, sums), None
+        figures["grad_norm"] = self.optimizer.step(lr, figures["loss"])
+        figures |= self.optimizer.figures()
+        if self._balancer:
+            balance, load = self._balancer.end_step(figures["loss"], figures["grad_norm"])
+            figures |= balance
+        values = torch.stack(list(figures.values())).to("cpu", non_blocking=True)
         (self._graphs or self.quantization).after_update()
         lengths = np.concatenate([np.diff(batch.cu_seqlens) for batch in batches])
-        flops = training_flops(model.spec, lengths)
-        end = Moment(model.device)
-        return LaunchedStep(step, lr, supervised, int(lengths.sum()), flops, figures, start, end, model.device)
-
-
-def _learn(
-    model: Decoder, objective: Objective, tokens_T: Tensor, documents: Documents, labels_T: Tensor,
-    share: float | Tensor,
-) -> Tensor:  # fmt: skip
-    """Adds a micro-batch's gradients into `.grad`, and returns its summed loss."""
-    head = model.output.for_gemm(model.compute_dtype)
-    return backward_cross_entropy(model(tokens_T, documents), head, labels_T, share, objective, model.backend)
+        work = sum(batch.supervised for batch in batches), int(lengths.sum()), training_flops(model.spec, lengths)
+        return LaunchedStep(step, lr, *work, list(figures), values, load, start, Moment(model.device), model.device)
 
 
 @torch.no_grad()
@@ -136,15 +140,5 @@ def evaluate(model: Decoder, batches: Iterable[Batch]) -> tuple[float, int]:
 
 
 def forward(model: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
-    tokens_T, documents, labels_T = _on_device(batch, model.device)
-    return model(tokens_T, documents), labels_T
-
-
-def _on_device(batch: Batch, device: torch.device) -> tuple[Tensor, Documents, Tensor]:
-    def send(array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        # From pageable memory, a copy would wait for the work that is queued before it.
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-    documents = Documents(send(batch.positions), None if batch.whole_rows else send(batch.cu_seqlens), batch.longest)
-    return send(batch.tokens), documents, send(batch.labels)
+    inputs = on_device(model, batch)
+    return model(inputs.tokens, inputs.documents(batch.longest)), inputs.labels
