@@ -12,6 +12,7 @@ from halfstep.compat.te.grouped import GroupedLinear
 from halfstep.compat.te.linear import LayerNormLinear, LayerNormMLP, Linear
 from halfstep.compat.te.multihead import MultiheadAttention
 from halfstep.compat.te.norm import LayerNorm, RMSNorm
+from halfstep.compat.te.permutation import moe_permute, moe_permute_with_probs, moe_unpermute
 from halfstep.compat.te.queries import (
     is_fp8_available,
     is_fp8_block_scaling_available,
@@ -61,6 +62,9 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "make_graphed_callables",
+    "moe_permute",
+    "moe_permute_with_probs",
+    "moe_unpermute",
     "parallel_cross_entropy",
     "post_all_gather_processing",
     "quantized_model_init",

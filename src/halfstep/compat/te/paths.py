@@ -27,6 +27,7 @@ _UNDER_PYTORCH = {
     "distributed": "checkpoint",
     "graph": "make_graphed_callables",
     "cross_entropy": "parallel_cross_entropy",
+    "permutation": "moe_permute moe_permute_with_probs moe_unpermute",
     "quantized_tensor": "QuantizedTensor",
     "tensor": "QuantizedTensor",
     "tensor.utils": "cast_master_weights_to_fp8 post_all_gather_processing",
