@@ -6,7 +6,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["getting-started", "attention", "layers", "low-precision"])
+@pytest.mark.parametrize("page", ["getting-started", "attention", "layers", "low-precision", "optimizers"])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)

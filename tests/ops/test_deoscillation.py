@@ -92,6 +92,18 @@ def test_a_skipped_step_changes_nothing_and_does_not_count(backend):
         torch.testing.assert_close((weight, state), (twin, twin_state), rtol=0, atol=0)
 
 
+def test_each_expert_of_a_stack_settles_as_it_would_alone(backend):
+    start, grads = randn(3, 40, 48) * torch.tensor([1, 30, 0.1], device=DEVICE)[:, None, None], randn(3, 3, 40, 48)
+
+    def trained(part):
+        step, weight, state = optimizer(start[part], backend, 2)
+        for grad in grads:
+            step(grad[part])
+        return torch.stack([weight, state["w.oscillation"]])
+
+    assert torch.equal(trained(slice(None)), torch.stack([trained(expert) for expert in range(3)], 1))
+
+
 def test_shards_cut_at_block_edges_give_the_same_weights(backend):
     start, grads = randn(80, 160), randn(3, 80, 160)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.models.decoder import Block, Decoder
+from halfstep.models.decoder import Decoder
+from halfstep.nn.mixer import Mixer
 from halfstep.optim.adamw import AdamW, Optimizer
 from halfstep.optim.deoscillation import Deoscillator
 from halfstep.optim.muon import MuonWithAdamW, Parts
@@ -35,7 +36,7 @@ def build_optimizer(
 
 
 def _mixers(model: Decoder) -> list[Any]:
-    return [block.mixer for block in model.modules() if isinstance(block, Block)]
+    return [layer for layer in model.modules() if isinstance(layer, Mixer)]
 
 
 def _muon_parts(model: Decoder) -> dict[str, Parts]:

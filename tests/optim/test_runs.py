@@ -1,0 +1,32 @@
+import pytest
+from support import runs
+
+MUON = ("optim.name=muon", "optim.qk_clip=0.02", "optim.moments=bf16")
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    runs.enter(tmp_path, monkeypatch)
+
+
+def test_muon_with_qk_clip_learns_and_neither_a_resume_nor_the_monitor_changes_it():
+    runs.train(*MUON, "run.dir=whole")
+    records = runs.records("whole")
+    assert records[-1]["loss"] < records[0]["loss"] and records[0]["max_logit"] > 0.02
+    with runs.stopping_after(2):
+        runs.train(*MUON, "log.numerics_every=1")
+    assert "optim.name was muon, and is now adamw" in runs.refusal("train", *runs.words())
+    runs.train(*MUON)
+    runs.assert_same_run("whole", "run")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optim.momentum=0.9", "optim.momentum applies to optim.name=muon"),
+        ("optim.name=muon precision.recipe=mxfp4 precision.deoscillation_period=9", "applies to optim.name=adamw"),
+        ("model.source=qwen3-0.6b data.mock=true data.train=null optim.qk_clip=100", "QK-norm"),
+    ],
+)
+def test_check_refuses_keys_that_cannot_apply(overrides, message):
+    assert message in runs.refusal("check", *overrides.split())
