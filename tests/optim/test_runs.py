@@ -1,6 +1,9 @@
 import pytest
 from support import runs
 
+from halfstep.runs.resolve import resolve
+from halfstep.spec.counts import checkpoint_bytes
+
 MUON = ("optim.name=muon", "optim.qk_clip=0.02", "optim.moments=bf16")
 
 
@@ -18,6 +21,18 @@ def test_muon_with_qk_clip_learns_and_neither_a_resume_nor_the_monitor_changes_i
     assert "optim.name was muon, and is now adamw" in runs.refusal("train", *runs.words())
     runs.train(*MUON)
     runs.assert_same_run("whole", "run")
+
+
+@pytest.mark.parametrize(
+    "overrides", ["optim.name=muon optim.moments=bf16", "precision.recipe=mxfp4 precision.deoscillation_period=2"]
+)
+def test_a_mixture_trains_and_its_checkpoint_has_the_size_that_was_planned(overrides):
+    overrides = ("model.source=tiny-moe", "train.steps=3", *overrides.split())
+    runs.train(*overrides)
+    assert runs.records()[-1]["loss"] < runs.records()[0]["loss"]
+    run, saved = resolve(runs.config(*overrides)), [*runs.tensors().values(), *runs.tensors(file="optimizer").values()]
+    planned = checkpoint_bytes(run.model.spec, run.config.optim.moments, run.config.precision, run.config.optim.name)
+    assert sum(one.nbytes for one in saved if one.dim()) == planned
 
 
 @pytest.mark.parametrize(

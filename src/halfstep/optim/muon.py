@@ -25,10 +25,10 @@ class _Slab(NamedTuple):
 
     name: str
     start: int
-    count: int
+    matrices: int
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor.view(-1, *tensor.shape[-2:]).narrow(0, self.start, self.count)
+        return tensor.view(-1, *tensor.shape[-2:]).narrow(0, self.start, self.matrices)
 
 
 def _batches(weights: Mapping[str, Tensor], parts: Mapping[str, Parts]) -> Iterator[list[_Slab]]:
@@ -74,7 +74,7 @@ class MuonWithAdamW:
         return {}
 
     def _update(self, batch: list[_Slab], lr: float, scalars: Tensor) -> None:
-        config, counts, like = self._config, [slab.count for slab in batch], self._weights[batch[0].name]
+        config, counts, like = self._config, [slab.matrices for slab in batch], self._weights[batch[0].name]
         beta = MOMENTUM if config.momentum is None else config.momentum
         stack = like.new_empty(sum(counts), *like.shape[-2:], dtype=torch.bfloat16)
         directions = list(zip(batch, stack.split(counts), strict=True))

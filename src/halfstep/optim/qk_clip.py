@@ -37,8 +37,8 @@ class QKClipped:
     ) -> None:
         self._optimizer, self._copies, self._threshold, self.state = optimizer, copies, threshold, optimizer.state
         device = self.state["updates"].device
-        # Each mixer keeps its slice for good, so a CUDA graph may write it. A graph's warm-up writes it too, which does
-        # no harm: it sees the weights and a batch of the step in which it runs.
+        # Each mixer keeps its slice for good, so a CUDA graph may write it. A pass that is no part of a step, such as a
+        # graph's warm-up, writes it too, and the trainer then puts it back.
         self._peaks = torch.full((sum(mixer.spec.heads for mixer in mixers),), -torch.inf, device=device)
         self._largest = self._peaks.max()
         self._scaled: list[tuple[Any, Tensor]] = []  # a projection, and where each of its rows finds its factor

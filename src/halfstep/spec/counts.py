@@ -52,8 +52,14 @@ def _active_size(weight: Weight, block: BlockSpec) -> int:
     return weight.size
 
 
-def checkpoint_bytes(model: ModelSpec, moments: str, precision: PrecisionConfig | None = None) -> int:
-    total = parameter_count(model) * (4 + 2 * (2 if moments == "bf16" else 4))
+def checkpoint_bytes(
+    model: ModelSpec, moments: str, precision: PrecisionConfig | None = None, optimizer: str = "adamw"
+) -> int:
+    moment = 2 if moments == "bf16" else 4
+    total = parameter_count(model) * (4 + 2 * moment)
+    if optimizer == "muon":  # its matrices have one moment
+        inner = [weight for weight in weight_table(model) if weight.name.startswith(("blocks.", "predictors."))]
+        total -= moment * sum(weight.size for weight in inner if weight.columns and not weight.routes)
     total += 4 * sum(weight.size for weight in weight_table(model) if not weight.trained)
     if precision is not None and precision.deoscillation_period:
         sizes = {weight.name: weight.size for weight in weight_table(model)}

@@ -33,7 +33,7 @@ def using(device: torch.device, config: RunConfig) -> Iterator[None]:
 def check_state_fits(run: Resolved, device: torch.device) -> None:
     """On the CPU nothing later could say so: the system kills a process that outgrows its memory."""
     spec = run.model.spec
-    saved = checkpoint_bytes(spec, run.config.optim.moments, run.config.precision)
+    saved = checkpoint_bytes(spec, run.config.optim.moments, run.config.precision, run.config.optim.name)
     state = saved + 4 * parameter_count(spec)
     check_fits("The weights, gradients and optimizer state", state, device, _smaller_state(run))
     if run.config.checkpoint.every:  # a checkpoint is written from a copy in host memory
