@@ -59,7 +59,7 @@ def write_config(folder, config, without):
     Path(folder, "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - without}))
 
 
-@pytest.mark.parametrize("name", hf.MODELS)
+@pytest.mark.parametrize("name", hf.MODELS | hf.MIXTURES)
 def test_a_trained_model_gives_the_same_logits_in_transformers(name):
     start = hf.saved_model(name, "model")
     runs.train(*ON_FOLDER, "train.steps=5")
@@ -70,6 +70,14 @@ def test_a_trained_model_gives_the_same_logits_in_transformers(name):
     assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == tied
     assert ("lm_head.weight" in load_file("out/model.safetensors")) != tied
     assert ("head.weight" in runs.tensors()) != tied
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "deepseek-v2", "deepseek-v3", "gpt-oss"])
+def test_a_mixture_leaves_as_it_came(name):
+    hf.saved_model(name, "model")
+    runs.train(*ON_FOLDER, "optim.lr=0", "moe.bias_update=0", "train.steps=1")
+    exported("--dtype", "fp32")
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("model/model.safetensors"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("spelling", ["old", "new"])

@@ -10,7 +10,7 @@ import halfstep
 from halfstep.data.batch import pack
 from halfstep.models.decoder import Decoder
 from halfstep.models.generate import generate
-from halfstep.models.load import fill
+from halfstep.models.load import fill, initialize, load_for_inference
 from halfstep.ops import backends
 from halfstep.ops.loss import Objective, backward_cross_entropy
 from halfstep.runs.source import find_model
@@ -19,6 +19,7 @@ from halfstep.training.step import forward
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 every_model = pytest.mark.parametrize("name", hf.MODELS)
+every_family = pytest.mark.parametrize("name", hf.MODELS | hf.MIXTURES)
 PACKED, WHOLE = [[20, 2, 29], [40, 5]], [[49], [49]]
 
 
@@ -37,13 +38,13 @@ def worst_error(name, folder, lengths, dtype=torch.float32, backend="auto", reco
     ours.stage()
     hidden, labels = forward(ours, pack(rows, 48))
     loss = backward_cross_entropy(hidden, ours.output.for_gemm(dtype), labels, 1.0, Objective(), backend)
-    gradients = hf.gradients_by_their_names(ours)
+    gradients = hf.gradients_by_their_names(ours, hf.in_memory(source.architecture))
     assert gradients.keys() == dict(theirs.named_parameters()).keys()
     errors = [relative_error(gradients[key], parameter.grad) for key, parameter in theirs.named_parameters()]
     return float(np.max([relative_error(loss, expected), *errors]))
 
 
-@every_model
+@every_family
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("lengths", [PACKED, WHOLE])
 def test_loss_and_every_gradient(name, backend, lengths, tmp_path):
@@ -69,7 +70,7 @@ def test_the_tuned_path_is_as_close_as_plain_bf16(name, lengths, recompute, tmp_
 
 
 @pytest.mark.gpu
-@every_model
+@pytest.mark.parametrize("name", [*hf.MODELS, "qwen3-moe", "deepseek-v3", "gpt-oss"])
 def test_the_kernels_in_fp32(name, tmp_path):
     assert worst_error(name, tmp_path, PACKED, device=DEVICE) < 2e-5
 
@@ -91,7 +92,7 @@ def test_recompute_keeps_less_and_selective_repeats_less():
     assert flops[0] < flops[1] < flops[2]
 
 
-@every_model
+@every_family
 def test_greedy_generation_with_a_cache(name, tmp_path):
     theirs, prompt = hf.saved_model(name, tmp_path), [5, 9, 33, 8, 70, 1, 4, 4]
     ids = list(prompt)
@@ -100,6 +101,21 @@ def test_greedy_generation_with_a_cache(name, tmp_path):
     ours = halfstep.load_model(tmp_path, device=DEVICE, dtype="fp32")
     assert generate(ours, prompt, 12, 0, stop=(), vocab_size=96, seed=0) == ids[8:]
     assert generate(ours, prompt, 12, 0, stop={ids[11]}, vocab_size=96, seed=0) == ids[8 : ids.index(ids[11], 8)]
+
+
+@every_family
+def test_no_weight_keeps_what_memory_held(name, tmp_path):
+    hf.saved_model(name, tmp_path)
+    source = find_model(ModelConfig(source=str(tmp_path), weights="random", mtp="v3" in name))
+    trained = Decoder(source.spec, torch.float32)
+    initialize(trained, seed=0)
+    served = load_for_inference(source, 0, torch.device("cpu"), torch.bfloat16, "auto")
+    for model in (trained, served):
+        assert all(tensor.isfinite().all() for tensor in (*model.parameters(), *model.buffers()))
+        assert model(torch.arange(9)).isfinite().all()
+    for key, weight in served.weights().items():
+        narrow = weight.dim() > 1 and ".router." not in key and not key.endswith(".bias")
+        assert weight.dtype == (torch.bfloat16 if narrow else torch.float32), key
 
 
 def test_a_users_own_loop_gets_ordinary_gradients_and_fresh_weights():

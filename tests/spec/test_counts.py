@@ -6,7 +6,7 @@ from support import hf
 from torch.utils.flop_counter import FlopCounterMode
 
 from halfstep.spec.architecture import read_architecture, write_architecture
-from halfstep.spec.counts import parameter_count, peak_tflops, training_flops
+from halfstep.spec.counts import active_parameter_count, parameter_count, peak_tflops, training_flops
 from halfstep.spec.presets import PRESETS
 from halfstep.spec.weights import weight_table
 
@@ -40,6 +40,27 @@ EXACT = {
     "qwen3-8b": 8_190_735_360,
     "qwen3-14b": 14_768_307_200,
     "qwen3-32b": 32_762_123_264,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "mixtral-8x7b": 46_702_792_704,
+    "mixtral-8x22b": 140_620_634_112,
+    "deepseek-v2-lite": 15_706_484_224,
+    "deepseek-v2": 235_741_434_880,
+    "deepseek-v3": 671_026_404_352,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
+}
+# In billions, and whether the maker counts the embedding.
+ACTIVE = {
+    "qwen3-30b-a3b": (3.3, True),
+    "qwen3-235b-a22b": (22, True),
+    "mixtral-8x7b": (12.9, True),
+    "mixtral-8x22b": (39, True),
+    "deepseek-v2-lite": (2.4, False),
+    "deepseek-v2": (21, False),
+    "deepseek-v3": (37, False),
+    "gpt-oss-20b": (3.61, False),
+    "gpt-oss-120b": (5.13, False),
 }
 
 
@@ -52,18 +73,27 @@ def test_presets_have_their_released_sizes():
     assert parameter_count(spec_of("small")) == pytest.approx(125e6, rel=0.02)
 
 
+@pytest.mark.parametrize("name", ACTIVE)
+def test_presets_have_their_released_active_sizes(name):
+    spec, (billions, with_embedding) = spec_of(name), ACTIVE[name]
+    embedding = 0 if with_embedding else spec.vocab_size * spec.hidden_size
+    assert active_parameter_count(spec) - embedding == pytest.approx(billions * 1e9, rel=0.025)
+
+
 @pytest.mark.parametrize("name", PRESETS)
 def test_transformers_builds_the_same_tensors_from_a_preset(name):
-    architecture = read_architecture(PRESETS[name], name, {"num_hidden_layers": 2})
+    architecture = read_architecture(PRESETS[name], name, {"num_hidden_layers": 4 if name == "deepseek-v3" else 2})
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**write_architecture(architecture))
         theirs = transformers.AutoModelForCausalLM.from_config(config)
-    table = weight_table(architecture.spec())
-    ours = {part: (rows, *weight.columns) for weight in table for part, rows in weight.parts.items()}
+    table = [weight for weight in weight_table(architecture.spec(), hf.in_memory(architecture)) if weight.trained]
+    ours = {
+        part: shape for weight in table for part, shape, _ in weight.split(torch.empty(weight.shape, device="meta"))
+    }
     assert ours == {part: tuple(weight.shape) for part, weight in theirs.named_parameters()}
 
 
-@pytest.mark.parametrize("name", ["llama-2", "llama-3", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-2", "llama-3", "qwen3", "qwen3-moe", "deepseek-v2-lite", "deepseek-v3-biased"])
 def test_flops_are_what_a_counter_sees(name, tmp_path):
     theirs, lengths = hf.saved_model(name, tmp_path), [40, 7]
     theirs.set_attn_implementation("eager")
@@ -71,9 +101,19 @@ def test_flops_are_what_a_counter_sees(name, tmp_path):
         hf.summed_loss(theirs, [np.arange(length + 1) for length in lengths]).backward()
     counted = counter.get_flop_counts()["Global"]
     # Eager attention computes the masked half too. The bound leaves room for RoPE's outer product.
-    expected = counted[torch.ops.aten.mm] + counted[torch.ops.aten.bmm] / 2
+    expected = counted[torch.ops.aten.mm] + counted.get(torch.ops.aten.addmm, 0) + counted[torch.ops.aten.bmm] / 2
     spec = read_architecture(theirs.config.to_dict(), name).spec()
     assert training_flops(spec, lengths) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_predictor_costs_a_block_a_projection_and_the_head():
+    one, deeper = (spec_of("deepseek-v3", num_hidden_layers=layers) for layers in (61, 62))
+    predicting = read_architecture(PRESETS["deepseek-v3"], "v3", predictors=True).spec()
+    projection, norms, head = 2 * 7168**2, 3 * 7168, 129280 * 7168
+    assert not one.predictors
+    for count in (parameter_count, active_parameter_count):
+        assert count(predicting) == count(deeper) + projection + norms
+    assert training_flops(predicting, [100]) == training_flops(deeper, [100]) + 600 * (projection + head)
 
 
 def test_a_window_counts_only_the_pairs_inside_it():
