@@ -12,7 +12,7 @@ from copy import deepcopy
 from functools import partial
 
 import torch
-from timing import Run, race
+from timing import Run, check, heading, race, random, row
 from torch import Tensor
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
@@ -29,25 +29,6 @@ from halfstep.spec.precision import RECIPES, Recipe
 
 TOKENS, WIDTH, HIDDEN = 16384, 4096, 14336
 COPY_TB_PER_S = 3.0
-
-
-def random(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def check(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
-    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
-    assert error < tolerance, f"{what} is off by {error:.1e}"
-
-
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
 
 
 def rowwise(x: Tensor, scheme: Scheme) -> Quantized:

@@ -1,10 +1,11 @@
-"""How the benchmarks time. The card is limited by its power, so contenders take turns, and each turn is long."""
+"""What the benchmarks share. The card is limited by its power, so contenders take turns, and each turn is long."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 import torch
+from torch import Tensor
 
 Run = Callable[[], object]
 
@@ -37,3 +38,22 @@ def race(runs: Mapping[str, Run], graphs: bool = True, seconds: float = 1.2) -> 
     runs = {name: replayed(run) if graphs else run for name, run in runs.items()}
     rounds = [{name: milliseconds(run, seconds / 3) for name, run in runs.items()} for _ in range(3)]
     return {name: statistics.median(times[name] for times in rounds) for name in runs}
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def check(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    assert error < tolerance, f"{what} is off by {error:.1e}"
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")

@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -34,6 +35,7 @@ def pretend(arch):
     triton.runtime.driver.set_active(driver)
     hardware.INTERPRETING = True
     hardware.chip = lambda _: hardware.Chip(arch, arch, 132)
+    torch._assert_async = lambda *_: None  # no kernel runs, so none sets a condition
     launch = triton.JITFunction.run
 
     def compile_only(kernel, *args, grid, warmup, **options):

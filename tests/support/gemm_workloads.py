@@ -3,9 +3,14 @@
 import torch
 
 from halfstep import ops
+from halfstep.nn.moe import MixtureOfExperts
 from halfstep.ops.matmul import add_matmul, matmul
+from halfstep.ops.moe.dispatch import sort_by_expert
+from halfstep.ops.moe.fused import fused_experts
+from halfstep.ops.moe.router import router_choices, router_logits
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
+from halfstep.spec.model import MoeSpec, RouterSpec
 from halfstep.spec.precision import RECIPES, Recipe
 
 EVERY_RECIPE = (*map(Recipe, RECIPES), Recipe("mxfp4", fp8_activations=True))
@@ -43,6 +48,8 @@ def gemms_of_many_lengths(arch):
 def grouped_gemms(arch, recipes=(None, "fp8-block", "nvfp4")):
     for recipe in recipes:
         _grouped(recipe, torch.bfloat16, 300)
+    if arch == "sm90":  # what TMA cannot describe goes to the portable kernels
+        _grouped(None, torch.bfloat16, 300, outputs=250)
 
 
 def _grouped(recipe, dtype, rows, outputs=256, inputs=512):
@@ -50,3 +57,20 @@ def _grouped(recipe, dtype, rows, outputs=256, inputs=512):
     x, weight, bias = (torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes)
     offsets = torch.zeros(4, dtype=torch.int32)
     ops.grouped_matmul(x, weight, offsets, bias=bias, recipe=recipe, backend="triton").sum().backward()
+
+
+def mixtures(arch):
+    """Each kernel of the router and of the fused experts."""
+    spec = MoeSpec(RouterSpec(8, 2, "sigmoid", groups=4, top_groups=2, group_experts=2), 256)
+    router_choices(torch.zeros(64, 8), 2, 4, 2, 2)
+    for recipe in (None, "fp8-current") if arch == "sm90" else (None,):
+        layer = MixtureOfExperts(spec, 512, "triton")
+        for matrix in (layer.gate_up, layer.down):
+            matrix.set_recipe(recipe)
+            matrix.weight.grad = torch.zeros_like(matrix.weight)
+            matrix.stage(torch.bfloat16)
+        x = torch.zeros(64, 512, dtype=torch.bfloat16, requires_grad=True)
+        weights = router_logits(x, layer.router.weight, None, "triton")[:, :2]
+        dispatch = sort_by_expert(torch.zeros(64, 2, dtype=torch.int32), 8)
+        up, down = layer.gate_up.for_gemm(x.dtype), layer.down.for_gemm(x.dtype)
+        fused_experts(up, None, down, x, dispatch, weights, spec.activation, x, "triton").sum().backward()

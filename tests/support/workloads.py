@@ -17,7 +17,13 @@ from halfstep.ops.rotary.latent import latent_heads
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.precision import RECIPES, Recipe
 from support.decode_workloads import decode  # noqa: F401
-from support.gemm_workloads import block_scaled_gemms, gemms, gemms_of_many_lengths, grouped_gemms  # noqa: F401
+from support.gemm_workloads import (  # noqa: F401
+    block_scaled_gemms,
+    gemms,
+    gemms_of_many_lengths,
+    grouped_gemms,
+    mixtures,
+)
 
 
 def leaf(*shape, dtype=torch.bfloat16):

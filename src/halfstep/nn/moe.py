@@ -11,9 +11,10 @@ from halfstep.nn.matrix import runs_only
 from halfstep.nn.mlp import GatedMLP
 from halfstep.ops import backends
 from halfstep.ops.grouped import grouped_linear
-from halfstep.ops.moe import composed_experts, fused_experts, fuses
+from halfstep.ops.moe import composed_experts
 from halfstep.ops.moe.balance import balance_losses
 from halfstep.ops.moe.dispatch import sort_by_expert
+from halfstep.ops.moe.fused import fused_experts
 from halfstep.ops.moe.router import Routing, route, router_logits
 from halfstep.spec.model import MoeSpec, RouterSpec
 
@@ -98,12 +99,13 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x_TD: Tensor, real_T: Tensor | None = None) -> Tensor:
         """A row that is not `real` goes to no expert."""
         routing, up, down = self.router(x_TD, real_T), self.gate_up, self.down
-        dispatch = sort_by_expert(routing.experts, up.groups, self.backend)
+        dispatch = sort_by_expert(routing.experts, up.groups)
         rest_TD = None if self.shared is None else self.shared(x_TD)
         if down.bias is not None:
             biases_TD = (routing.spread(up.groups) @ backends.wide(down.bias)).to(x_TD.dtype)
             rest_TD = biases_TD if rest_TD is None else rest_TD + biases_TD
         shared = x_TD, dispatch, routing.weights, self.spec.activation, rest_TD, self.backend
-        if runs_only(up, GroupedLinear) and runs_only(down, _Down) and fuses(x_TD, self.backend):
+        unwatched = runs_only(up, GroupedLinear) and runs_only(down, _Down)
+        if unwatched and backends.use_triton("experts", self.backend, x_TD):
             return fused_experts(up.for_gemm(x_TD.dtype), up.bias, down.for_gemm(x_TD.dtype), *shared)
         return composed_experts(up, down, *shared)

@@ -1,7 +1,7 @@
 """Repairs Triton's interpreter, under which the kernels would otherwise give wrong results with no error.
 
 It truncates when it narrows a float, multiplies BF16 as raw bits, and cannot take a loop's bound from a tensor.
-It also lacks the FNUZ formats, and a block-scaled product that takes NVFP4.
+It also lacks the FNUZ formats, a block-scaled product that takes NVFP4, and a descriptor's `atomic_add`.
 """
 
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.core import ir
 from triton.runtime import interpreter
 
 _TYPES = {
@@ -59,6 +60,11 @@ def repair() -> None:
         product = scaled(widened(a).data, a_scales) @ scaled(widened(b).data.T, b_scales).T
         return interpreter.TensorHandle((total.data + product).astype(np.float32), tl.float32)
 
+    def add_through(self: Any, kind: Any, descriptor: Any, value: Any, indices: Any) -> None:
+        assert kind == ir.DESCRIPTOR_REDUCE_KIND.ADD and value.data.dtype == np.float32
+        pointers, mask = descriptor.materialize_pointers(indices)
+        self.create_atomic_rmw(ir.ATOMIC_OP.FADD, pointers, value, mask, ir.MEM_SEMANTIC.RELAXED, None)
+
     def patch_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -73,3 +79,4 @@ def repair() -> None:
     interpreter._patch_lang_tensor = patch_index
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     builder.create_dot_scaled = dot_scaled
+    builder.create_descriptor_reduce = add_through

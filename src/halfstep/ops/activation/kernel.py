@@ -63,6 +63,18 @@ def gated_gradients(grad, gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def split_pairs(pairs):
+    """A BF16 gate and its up travel as one int32, which gives them the layout of the product that meets them."""
+    return (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def join_pairs(gate, up):
+    low = gate.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
+    return low | (up.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+
+
+@triton.jit
 def load_tile(Rows, live, first, columns, COLUMNS: tl.constexpr):
     """`Rows` and `live` are columns: where each row starts, and whether it exists."""
     column = first + tl.arange(0, COLUMNS)[None, :]

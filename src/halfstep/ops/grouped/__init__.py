@@ -3,16 +3,16 @@
 It is `ops.linear` for each group, with that group's own scales, in a number of launches that no count changes.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep import hardware
+from halfstep.ops.grouped.layer import Layer, operand_of, orientations, saved, weight_orientations
 from halfstep.ops.grouped.products import GroupedGradient, Split, column_sums, product, split_rows
-from halfstep.ops.linear.weight import GRADIENT, INPUT, GemmWeight, Sink, deliver, quantize_gradient, quantize_operand
+from halfstep.ops.linear.weight import GRADIENT, INPUT, WEIGHT, GemmWeight, deliver
 from halfstep.ops.modes import autocast_input, exporting, first_order, without_autocast
-from halfstep.ops.quantize.quantized import Orientations, Quantized, tensors_of
+from halfstep.ops.quantize.quantized import Orientations
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.precision import Recipe, as_recipe
 
@@ -47,11 +47,10 @@ def grouped_linear(
         raise NotImplementedError("a grouped layer cannot be exported to ONNX, which has no grouped product")
     assert weight.master is not None
     _check(x_TI, weight.master, offsets, bias)
-    split = split_rows(offsets, x_TI.shape[0])
+    split = split_rows(offsets, x_TI.shape[0], backend)
     if backend == "reference" and weight.recipe is None and weight.sink is None and not torch.compiler.is_compiling():
         return _twice_differentiable(x_TI, weight.master, split, bias)
-    layer = _Layer(weight.recipe, weight.amax, weight.amax_handle, weight.sink, torch.is_grad_enabled(), backend)
-    return _GroupedLinear.apply(x_TI, weight.master, bias, weight.value, split, layer)
+    return _GroupedLinear.apply(x_TI, weight.master, bias, weight.value, split, Layer.of(weight, backend))
 
 
 def _check(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
@@ -82,63 +81,31 @@ def _twice_differentiable(x: Tensor, weight: Tensor, split: Split, bias: Tensor 
         return torch.cat([*outputs, x.new_zeros(len(rest), weight.shape[1])])
 
 
-class _Layer(NamedTuple):
-    recipe: Recipe | None
-    amax: Tensor | None
-    amax_handle: Tensor | None
-    sink: Sink | None
-    training: bool
-    backend: str
-
-
-def _orientations(
-    x: Tensor, role: int, layer: _Layer, split: Split, rowwise: bool, columnwise: bool
-) -> tuple[Tensor | Quantized | None, Tensor | Quantized | None]:
-    if layer.recipe is None or not (rowwise or columnwise):
-        return x if rowwise else None, x.T if columnwise else None
-    source, record = Source(x.detach()), layer.training
-    if role == GRADIENT:
-        return quantize_gradient(
-            source, layer.recipe, layer.amax, layer.amax_handle, rowwise, columnwise, layer.backend, split.groups
-        )
-    return quantize_operand(
-        source, role, layer.recipe, layer.amax, rowwise, columnwise, record, layer.backend, split.groups
-    )
-
-
-def _tensors(operand: Tensor | Quantized | None) -> tuple[Tensor | None, ...]:
-    return (operand, None, None) if isinstance(operand, Tensor) else tensors_of(operand)
-
-
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, master: Tensor, bias: Tensor | None, value: Tensor | Orientations, split: Split,
-        layer: _Layer,
+        layer: Layer,
     ) -> Tensor:  # fmt: skip
-        rows, columns = _orientations(x, INPUT, layer, split, True, layer.training and master.requires_grad)
-        weight, turned = (value, value.mT) if isinstance(value, Tensor) else value
+        learns = layer.training and master.requires_grad
+        rows, columns = orientations(Source(x.detach()), INPUT, layer, split, True, learns)
+        weight, turned = weight_orientations(value)
         assert rows is not None and weight is not None
-        ctx.save_for_backward(*_tensors(columns), *_tensors(turned), *split)
+        ctx.save_for_backward(*saved(columns), *saved(turned), *split)
         ctx.layer, ctx.inputs, ctx.weight_dtype = layer, x.shape[1], master.dtype
         return product(rows, weight, False, split, (x.shape[0], master.shape[1]), x.dtype, bias, layer.backend)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_scales, x_amax, weight, scales, amax, *layout = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        layer, split, grad = ctx.layer, Split(*layout), grad.contiguous()
-        schemes = None if layer.recipe is None else layer.recipe.operands(hardware.uses_fnuz(grad.device))
-        rows, columns = _orientations(grad, GRADIENT, layer, split, needs_x, needs_weight)
+        kept, layer, grad = ctx.saved_tensors, ctx.layer, grad.contiguous()
+        split, (needs_x, needs_weight, needs_bias) = Split(*kept[6:]), ctx.needs_input_grad[:3]
+        rows, columns = orientations(Source(grad), GRADIENT, layer, split, needs_x, needs_weight)
         grad_x = grad_weight = None
         if rows is not None:
-            if weight is None:
-                raise RuntimeError("the input needs a gradient, but the weight was quantized without its transpose")
-            if schemes is not None:
-                weight = Quantized(weight, scales, amax, schemes.weight, weight.shape[1] * 8 // schemes.weight.bits)
+            weight = operand_of(kept[3:6], WEIGHT, layer)
             grad_x = product(rows, weight, True, split, (grad.shape[0], ctx.inputs), grad.dtype, None, layer.backend)
         if columns is not None:
-            x = x if schemes is None else Quantized(x, x_scales, x_amax, schemes.input, split.groups.rows)
-            grad_weight = deliver(GroupedGradient(columns, x, split, layer.backend), layer.sink, ctx.weight_dtype)
+            pending = GroupedGradient(columns, operand_of(kept[:3], INPUT, layer), split, layer.backend)
+            grad_weight = deliver(pending, layer.sink, ctx.weight_dtype)
         return grad_x, grad_weight, column_sums(grad, split, layer.backend) if needs_bias else None, None, None, None

@@ -47,6 +47,6 @@ class _InputGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (offsets,), (rows, outputs) = ctx.saved_tensors, grad.shape
         weight = dequantize_stack(ctx.stack, offsets.shape[0], outputs, grad.dtype)
-        split, shape = split_rows(offsets, rows), (rows, ctx.stack.columns)
+        split, shape = split_rows(offsets, rows, ctx.backend), (rows, ctx.stack.columns)
         grad_x = product(grad.contiguous(), weight.mT, True, split, shape, grad.dtype, None, ctx.backend)
         return grad, grad_x, None, None, None

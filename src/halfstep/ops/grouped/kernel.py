@@ -6,18 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.grouped import kernel_hopper as hopper
 from halfstep.ops.grouped.products import Split
+from halfstep.ops.kernel_tiles import zeros
 from halfstep.ops.matmul.kernel_operands import Operand, prepare
 from halfstep.ops.matmul.kernel_tile import corner, factors, plan_for, scale_rows, store, sum_products
 from halfstep.ops.quantize.groups import SLOT
 
 _SLOT = tl.constexpr(SLOT)
-_SCALE_STRIDES = ["left_scale_stride", "left_scale_step", "right_scale_stride", "right_scale_step"]
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "groups", "right_scale_leap", *_SCALE_STRIDES])
+@triton.jit(do_not_specialize=["rows", "slots", "groups", "right_scale_leap", *hopper.SCALE_STRIDES])
 def _grouped_product(
-    Left, LeftScales, LeftFactors, left_scale_stride, left_scale_step, left_stride,
+    Left, LeftScales, LeftFactors, left_scale_stride, left_scale_step, left_stride, Index,
     Right, RightScales, RightFactors, right_scale_stride, right_scale_step, right_stride, right_step,
     right_leap, right_scale_leap, Slots, Bias, Out, rows, columns, depth, slots, groups,
     IN_SLOTS: tl.constexpr, PLAN: tl.constexpr,
@@ -29,6 +30,8 @@ def _grouped_product(
     within, column = top % _SLOT + tl.arange(0, PLAN.rows), side + tl.arange(0, PLAN.columns)
     row, right_row = first + within, column % columns
     left_row = top + tl.arange(0, PLAN.rows) if IN_SLOTS else row % rows
+    if Index is not None:
+        left_row = tl.load(Index + left_row)
     RightScales += group * right_scale_leap
     total = sum_products(
         Left + left_row.to(tl.int64) * left_stride, 1,
@@ -47,11 +50,18 @@ def _grouped_product(
     store(Out, tl.where((within < count)[:, None], total, 0.0), row, live, column, columns, PLAN)
 
 
-@triton.jit(do_not_specialize=_SCALE_STRIDES)
+@triton.jit
+def _tokens(Features, step, Index, row, live):
+    if Index is not None:
+        row = tl.load(Index + row, live, 0).to(tl.int64)
+    return tl.load(Features[None, :] + row[:, None] * step, live[:, None], 0.0)
+
+
+@triton.jit(do_not_specialize=hopper.SCALE_STRIDES)
 def _grouped_gradient(
     Left, LeftScales, LeftFactors, left_scale_stride, left_scale_step, left_stride, left_step,
     Right, RightScales, RightFactors, right_scale_stride, right_scale_step, right_stride, right_step,
-    Edges, Out, rows, columns, UNIT: tl.constexpr, PLAN: tl.constexpr,
+    LeftIndex, RightIndex, Edges, Out, rows, columns, UNIT: tl.constexpr, PLAN: tl.constexpr,
 ):  # fmt: skip
     """`Edges` bounds the groups along the summed axis, in steps of `UNIT`."""
     tiles = tl.cdiv(rows, PLAN.rows) * tl.cdiv(columns, PLAN.columns)
@@ -59,18 +69,26 @@ def _grouped_gradient(
     top, side = corner(tl.program_id(0) % tiles, rows, columns, PLAN)
     edge = tl.load(Edges + group)
     depth, edge = (tl.load(Edges + group + 1) - edge) * UNIT, edge.to(tl.int64)
-    Left += edge * (UNIT // PLAN.left_in_byte) * left_step
-    Right += edge * (UNIT // PLAN.right_in_byte) * right_step
     if PLAN.block > 0:
         LeftScales += edge * (UNIT // PLAN.block) * left_scale_step
         RightScales += edge * (UNIT // PLAN.block) * right_scale_step
     row, column = top + tl.arange(0, PLAN.rows), side + tl.arange(0, PLAN.columns)
     left_row, right_row = (row % rows).to(tl.int64), (column % columns).to(tl.int64)
-    total = sum_products(
-        Left + left_row * left_stride, left_step, LeftScales + left_row * left_scale_stride, left_scale_step,
-        Right + right_row * right_stride, right_step, RightScales + right_row * right_scale_stride, right_scale_step,
-        depth, PLAN,
-    )  # fmt: skip
+    Left, Right = Left + left_row * left_stride, Right + right_row * right_stride
+    if UNIT == 1:
+        total = zeros(PLAN.rows, PLAN.columns)
+        for done in range(0, depth, PLAN.depth):
+            place = done + tl.arange(0, PLAN.depth)
+            left = _tokens(Left, left_step, LeftIndex, edge + place, place < depth)
+            right = _tokens(Right, right_step, RightIndex, edge + place, place < depth)
+            total = tl.dot(left.T, right, total, input_precision="ieee")
+    else:
+        total = sum_products(
+            Left + edge * (UNIT // PLAN.left_in_byte) * left_step, left_step,
+            LeftScales + left_row * left_scale_stride, left_scale_step,
+            Right + edge * (UNIT // PLAN.right_in_byte) * right_step, right_step,
+            RightScales + right_row * right_scale_stride, right_scale_step, depth, PLAN,
+        )  # fmt: skip
     total *= tl.expand_dims(factors(LeftFactors, left_row, left_scale_stride, group, left_scale_step, PLAN), -1)
     total *= factors(RightFactors, right_row, right_scale_stride, group, right_scale_step, PLAN)
     store(Out + group * rows * columns, total, row, row < rows, column, columns, PLAN)
@@ -86,7 +104,10 @@ def _grouped_sums(X, Bounds, Out, columns, ROWS: tl.constexpr, COLUMNS: tl.const
     tl.store(Out + group.to(tl.int64) * columns + column, tl.sum(total, 0), column < columns)
 
 
-def product(out: Tensor, flat_left: Any, flat_right: Any, split: Split, bias: Tensor | None, backward: bool) -> None:
+def product(
+    out: Tensor, flat_left: Any, index: Tensor | None, flat_right: Any, split: Split, bias: Tensor | None,
+    backward: bool,
+) -> None:  # fmt: skip
     if not out.numel():
         return
     groups, quantized = split.groups.groups, bool(flat_left[3])
@@ -94,18 +115,22 @@ def product(out: Tensor, flat_left: Any, flat_right: Any, split: Split, bias: Te
         left, right = prepare(flat_left, flat_right)
         axis = -1 if backward else 0
         leaps = [part.shape[axis] // groups * part.stride(axis) for part in (right.data, right.scales)]
+        stack = right.data.unflatten(axis, (groups, -1)).transpose(0, int(backward))
     else:
         left, right = Operand.plain(flat_left[0].contiguous()), Operand.plain(flat_right[0])
-        leaps = [right.data.stride(0), 0]
+        leaps, stack = [right.data.stride(0), 0], right.data
+    if hopper.takes(out, left.data, stack if stack.stride(2) == 1 else stack.mT):
+        return hopper.product(out, left, index, right, stack, leaps[1], split, bias, not backward)
     plan = plan_for(left, right, left.depth, False, not backward)
     _grouped_product[(split.groups.rows // plan.rows * triton.cdiv(out.shape[1], plan.columns),)](
-        *left[:3], *left.scale_strides, left.data.shape[1], *right[:3], *right.scale_strides, *right.data.stride()[-2:],
-        *leaps, split.slots, None if bias is None else bias.contiguous(), out, *out.shape, left.depth, len(split.slots),
+        *left[:3], *left.scale_strides, left.data.shape[1], index,
+        *right[:3], *right.scale_strides, *right.data.stride()[-2:], *leaps, split.slots,
+        None if bias is None else bias.contiguous(), out, *out.shape, left.depth, len(split.slots),
         groups, quantized, plan, **plan.options,
     )  # fmt: skip
 
 
-def gradient(total: Tensor, flat_left: Any, flat_right: Any, split: Split, adds: bool) -> None:
+def gradient(total: Tensor, flat_left: Any, flat_right: Any, indexes: list[Any], split: Split, adds: bool) -> None:
     if flat_left[3]:
         (left, right), edges, unit = prepare(flat_left, flat_right), split.first_slots, SLOT
     else:
@@ -113,10 +138,14 @@ def gradient(total: Tensor, flat_left: Any, flat_right: Any, split: Split, adds:
     groups, rows, columns = len(edges) - 1, len(left.data), len(right.data)
     if total.shape != (groups, rows, columns):
         raise ValueError(f"a gradient of {[groups, rows, columns]} does not fit into {list(total.shape)}")
+    operands = [operand.data if flat_left[3] else operand.data.T for operand in (left, right)]
+    rounds_once = not adds or total.element_size() == 4  # TMA would add in the type of `total`
+    if rounds_once and all(x.is_contiguous() for x in operands) and hopper.takes(total, *operands):
+        return hopper.gradient(total, left, indexes[0], right, indexes[1], edges, unit, adds)
     plan = plan_for(left, right, unit, adds, False)
     _grouped_gradient[(groups * triton.cdiv(rows, plan.rows) * triton.cdiv(columns, plan.columns),)](
         *left[:3], *left.scale_strides, *left.data.stride(), *right[:3], *right.scale_strides, *right.data.stride(),
-        edges, total, rows, columns, unit, plan, **plan.options,
+        *indexes, edges, total, rows, columns, unit, plan, **plan.options,
     )  # fmt: skip
 
 

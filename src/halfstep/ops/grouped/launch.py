@@ -13,13 +13,13 @@ def _backend(kernels: bool) -> Any:
 
 
 def grouped_product(*arguments: Any) -> None:
-    bias, _, _, backward, _, kernels, out = arguments[11:]
-    _backend(kernels).product(out, arguments[:4], arguments[4:8], Split(*arguments[8:11]), bias, backward)
+    index, bias, _, _, backward, _, kernels, out = arguments[11:]
+    _backend(kernels).product(out, arguments[:4], index, arguments[4:8], Split(*arguments[8:11]), bias, backward)
 
 
 def grouped_gradient(total: Tensor, *arguments: Any) -> None:
-    adds, kernels = arguments[11:]
-    _backend(kernels).gradient(total, arguments[:4], arguments[4:8], Split(*arguments[8:11]), adds)
+    *indexes, adds, kernels = arguments[11:]
+    _backend(kernels).gradient(total, arguments[:4], arguments[4:8], indexes, Split(*arguments[8:11]), adds)
 
 
 def grouped_sums(x: Tensor, bounds: Tensor, kernels: bool, out: Tensor) -> None:

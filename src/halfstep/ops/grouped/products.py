@@ -24,21 +24,31 @@ class Split(NamedTuple):
         return Groups(self.slots, self.first_slots)
 
 
-def split_rows(offsets: Tensor, rows: int) -> Split:
+def split_rows(offsets: Tensor, rows: int, backend: str) -> Split:
     """The assertion stops a GPU only some time later, so the kernels get bounds that are safe whatever was given."""
-    given = torch.nn.functional.pad(offsets, (1, 0))
-    bounds = given.clamp(0, rows).cummax(0).values
-    torch._assert_async((bounds == given).all(), "offsets must not decrease, be negative or exceed the number of rows")
-    return Split(bounds, *lay_out(bounds[1:], slots_for(rows, offsets.shape[0])))
+    refusals = {"triton": backends.triton_refusal(offsets, torch.float32)}
+    if backends.pick("grouped_matmul", backend, offsets.is_cuda, refusals) == "triton":
+        bounds, slots, first_slots, sound = grouped_split(offsets, rows)
+    else:
+        given = torch.nn.functional.pad(offsets, (1, 0))
+        bounds = given.clamp(0, rows).cummax(0).values
+        (slots, first_slots), sound = lay_out(bounds[1:], slots_for(rows, offsets.shape[0])), (bounds == given).all()
+    torch._assert_async(sound, "offsets must not decrease, be negative or exceed the number of rows")
+    return Split(bounds, slots, first_slots)
 
 
 def product(
     left: Tensor | Quantized, weight: Tensor | Quantized, backward: bool, split: Split, shape: tuple[int, int],
-    dtype: torch.dtype, bias: Tensor | None, backend: str,
+    dtype: torch.dtype, bias: Tensor | None, backend: str, index: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """Each group of `left` times its weight. Going `backward`, a quantized weight has its groups side by side."""
+    """Each group of `left[index]` times its weight. Going `backward`, a quantized weight has its groups side by side.
+
+    Here and below, an index is for a plain operand: the quantizer has already applied it to a quantized one.
+    """
     chosen = _choose(left, weight, dtype, backend)
-    return grouped_product(*_flatten(left), *_flatten(weight), *split, bias, *shape, backward, dtype, chosen)
+    return grouped_product(
+        *_flatten(left), *_flatten(weight), *split, _index(left, index), bias, *shape, backward, dtype, chosen
+    )
 
 
 class GroupedGradient(NamedTuple):
@@ -48,6 +58,8 @@ class GroupedGradient(NamedTuple):
     x: Tensor | Quantized
     split: Split
     backend: str
+    grad_index: Tensor | None = None  # the column that holds each row's token
+    x_index: Tensor | None = None
 
     def add_to(self, total: Tensor) -> None:
         if total.is_contiguous():
@@ -63,7 +75,8 @@ class GroupedGradient(NamedTuple):
 
     def _write(self, total: Tensor, adds: bool) -> None:
         chosen = _choose(self.grad, self.x, total.dtype, self.backend)
-        grouped_gradient(total, *_flatten(self.grad), *_flatten(self.x), *self.split, adds, chosen)
+        indexes = _index(self.grad, self.grad_index), _index(self.x, self.x_index)
+        grouped_gradient(total, *_flatten(self.grad), *_flatten(self.x), *self.split, *indexes, adds, chosen)
 
 
 def column_sums(grad: Tensor, split: Split, backend: str) -> Tensor:
@@ -87,11 +100,22 @@ def _flatten(operand: Tensor | Quantized) -> tuple[Tensor, Tensor | None, Tensor
     return triton_gemm.flatten(operand) if isinstance(operand, Quantized) else (operand, None, None, "")
 
 
+def _index(operand: Tensor | Quantized, index: Tensor | None) -> Tensor | None:
+    return index if isinstance(operand, Tensor) else None
+
+
+@kernel_op("halfstep.ops.grouped.kernel_split")
+def grouped_split(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of a `Split`, and whether the offsets were sound."""
+    groups, new = offsets.shape[0], offsets.new_empty
+    return new(groups + 1), new(slots_for(rows, groups), 3), new(groups + 1), new((), dtype=torch.bool)
+
+
 @kernel_op(_LAUNCH)
 def grouped_product(
     left: Tensor, left_scales: Tensor | None, left_amax: Tensor | None, left_scheme: str,
     right: Tensor, right_scales: Tensor | None, right_amax: Tensor | None, right_scheme: str,
-    bounds: Tensor, slots: Tensor, first_slots: Tensor,
+    bounds: Tensor, slots: Tensor, first_slots: Tensor, index: Tensor | None,
     bias: Tensor | None, rows: int, columns: int, backward: bool, dtype: torch.dtype, kernels: bool,
 ) -> Tensor:  # fmt: skip
     return left.new_empty((rows, columns), dtype=dtype)
@@ -102,7 +126,8 @@ def grouped_gradient(
     total: Tensor,
     left: Tensor, left_scales: Tensor | None, left_amax: Tensor | None, left_scheme: str,
     right: Tensor, right_scales: Tensor | None, right_amax: Tensor | None, right_scheme: str,
-    bounds: Tensor, slots: Tensor, first_slots: Tensor, adds: bool, kernels: bool,
+    bounds: Tensor, slots: Tensor, first_slots: Tensor, left_index: Tensor | None, right_index: Tensor | None,
+    adds: bool, kernels: bool,
 ) -> None:  # fmt: skip
     """Has no outputs to allocate."""
 

@@ -13,19 +13,22 @@ from halfstep.ops.quantize.quantized import Quantized
 from halfstep.spec.formats import scheme_of
 
 
-def product(out: Tensor, left: Any, right: Any, split: Split, bias: Tensor | None, backward: bool) -> None:
+def product(
+    out: Tensor, left: Any, index: Tensor | None, right: Any, split: Split, bias: Tensor | None, backward: bool
+) -> None:
     out.zero_()
     groups, axis = split.groups.groups, int(backward)
     weights = right[0].unbind() if not right[3] else _dequantized(right, _equal_edges(right, groups, axis), axis)
     spans = pairwise(split.bounds.tolist())
-    for group, (x, weight, (start, stop)) in enumerate(zip(_parts(left, split, 0), weights, spans, strict=True)):
+    for group, (x, weight, (start, stop)) in enumerate(zip(_parts(left, index, split, 0), weights, spans, strict=True)):
         with without_autocast(out):
             rows = x[: stop - start] @ wide(weight)[: out.shape[1], : x.shape[1]].T
         out[start:stop] = rows if bias is None else rows + bias[group]
 
 
-def gradient(total: Tensor, left: Any, right: Any, split: Split, adds: bool) -> None:
-    for group, (grad, x) in enumerate(zip(_parts(left, split, 1), _parts(right, split, 1), strict=True)):
+def gradient(total: Tensor, left: Any, right: Any, indexes: list[Any], split: Split, adds: bool) -> None:
+    grads, inputs = _parts(left, indexes[0], split, 1), _parts(right, indexes[1], split, 1)
+    for group, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
         with without_autocast(total):
             total[group] = total[group] + grad @ x.T if adds else grad @ x.T
 
@@ -35,11 +38,12 @@ def sums(out: Tensor, x: Tensor, bounds: Tensor) -> None:
         out[group] = wide(x[start:stop]).sum(0)
 
 
-def _parts(operand: Any, split: Split, axis: int) -> list[Tensor]:
+def _parts(operand: Any, index: Tensor | None, split: Split, axis: int) -> list[Tensor]:
     """Each group of an operand whose tokens run along `axis`."""
     if operand[3]:
         return _dequantized(operand, (split.first_slots * SLOT).tolist(), axis)
-    return [wide(operand[0].narrow(axis, start, stop - start)) for start, stop in pairwise(split.bounds.tolist())]
+    plain = operand[0] if index is None else operand[0].index_select(axis, index)
+    return [wide(plain.narrow(axis, start, stop - start)) for start, stop in pairwise(split.bounds.tolist())]
 
 
 def _equal_edges(weight: Any, groups: int, axis: int) -> list[int]:

@@ -10,26 +10,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from halfstep import hardware
-from halfstep.ops.activation.kernel import gated, gated_gradients
-from halfstep.ops.kernel_tiles import tile_corner
+from halfstep.ops.activation.kernel import gated, gated_gradients, join_pairs, split_pairs
+from halfstep.ops.kernel_tiles import strips_of, tile_corner
 from halfstep.spec.activation import activation_of
 
 FORWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 4, "BAND": 16, "num_warps": 8, "num_stages": 4}
 BACKWARD = {"M": 128, "N": 256, "K": 64, "STRIPS": 2, "BAND": 16, "num_warps": 8, "num_stages": 3}
-
-
-@triton.jit
-def _halves(tile):
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@triton.jit
-def _strips(tile, STRIPS: tl.constexpr):
-    if STRIPS == 1:
-        return (tile,)
-    else:
-        left, right = _halves(tile)
-        return _strips(left, STRIPS // 2) + _strips(right, STRIPS // 2)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -45,7 +31,7 @@ def _gemm_glu_forward(
             product = tl.dot(X.load([row, step * K]), Weight.load([column, step * K]).T, product)
         finished += tl.num_programs(0)
         row, column = tile_corner(finished, rows, columns, M, N, BAND)
-        strips = _strips(product.to(tl.bfloat16), STRIPS)
+        strips = strips_of(product.to(tl.bfloat16), STRIPS)
         for index in tl.static_range(STRIPS):
             start = column + index * (N // STRIPS)
             GateUp.store([row, start], strips[index])
@@ -58,21 +44,17 @@ def _gemm_glu_backward(
     Grad, Weight, Pairs, GradPairs, rows, columns, depth, ACTIVATION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STRIPS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
-    """A gate and its up travel as one int32, which gives them the layout of the product."""
     for tile in range(tl.program_id(0), tl.cdiv(rows, M) * tl.cdiv(columns, N), tl.num_programs(0)):
         row, column = tile_corner(tile, rows, columns, M, N, BAND)
         product = tl.zeros((M, N), tl.float32)
         for step in range(tl.cdiv(depth, K)):
             product = tl.dot(Grad.load([row, step * K]), Weight.load([step * K, column]), product)
-        strips = _strips(product, STRIPS)
+        strips = strips_of(product, STRIPS)
         for index in tl.static_range(STRIPS):
             start = column + index * (N // STRIPS)
-            pairs = Pairs.load([row, start])
-            gate, up = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
+            gate, up = split_pairs(Pairs.load([row, start]))
             grad_gate, grad_up = gated_gradients(strips[index], gate, up, ACTIVATION)
-            low = grad_gate.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
-            high = grad_up.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32)
-            GradPairs.store([row, start], low | (high << 16))
+            GradPairs.store([row, start], join_pairs(grad_gate, grad_up))
 
 
 def _grid(like: Tensor, rows: int, columns: int, tile: dict[str, int]) -> tuple[int]:

@@ -1,7 +1,6 @@
 """The experts of a mixture."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -21,11 +20,3 @@ def composed_experts(
     gate_up = up(gather(x_TD, dispatch, backend), dispatch.offsets)
     hidden = activate(backends.wide(gate_up), activation, backend) * weights_TK.flatten()[dispatch.order, None]
     return combine(down(hidden.to(x_TD.dtype), dispatch.offsets), dispatch, rest_TD, backend)
-
-
-def fuses(x: Tensor, backend: str) -> bool:
-    return False
-
-
-def fused_experts(*args: Any) -> Tensor:
-    raise NotImplementedError

@@ -21,7 +21,7 @@ class Dispatch(NamedTuple):
     places: Tensor  # int32 [T, K]: each assignment's row, or -1 if it has no expert
 
 
-def sort_by_expert(experts_TK: Tensor, experts: int, backend: str) -> Dispatch:
+def sort_by_expert(experts_TK: Tensor, experts: int) -> Dispatch:
     if experts_TK.numel() >= 2**31 - 128 * experts:
         raise ValueError(f"{experts_TK.numel():,} assignments are too many for one call, whose rows are int32")
     # A radix sort makes one pass for each byte of its keys.

@@ -115,6 +115,8 @@ def quantize_tiles(
     gain: Tensor | None,
     shift: Tensor | None,
     known_amax: Tensor | None,
+    index: Tensor | None,
+    weights: Tensor | None,
     scheme_key: str,
     rowwise: bool,
     columnwise: bool,
@@ -125,7 +127,7 @@ def quantize_tiles(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Bytes and scales of both orientations, and the largest magnitudes of each, for each group."""
     scheme = scheme_of(scheme_key)
-    rows, columns = Source(x, activation_of(activation) if activation else None, grad).shape
+    rows, columns = Source(x, activation_of(activation) if activation else None, grad, index=index).shape
     rows = rows if slots is None else slots.shape[0] * SLOT
     return _allocate_both(x, scheme, rows, columns, rowwise, columnwise, groups)
 

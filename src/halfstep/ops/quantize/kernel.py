@@ -40,21 +40,12 @@ def _source_rows(top, Slots, rows, ROWS: tl.constexpr):
 
 @triton.jit
 def _read(
-    X,
-    Grad,
-    Moments,
-    Means,
-    Gain,
-    Shift,
-    row,
-    live,
-    left,
-    columns,
-    outputs,
-    ACTIVATION: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+    X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """A tile of the source in FP32, with zeros beyond its edges."""
+    if Index is not None:
+        row = tl.load(Index + row, live, 0).to(tl.int64)
     if ACTIVATION is None and Moments is None:
         return load_tile(X + row * columns, live, left, columns, COLUMNS)
     else:
@@ -69,12 +60,14 @@ def _read(
             tile = forward_tile(X, row, live, left, columns, ACTIVATION, COLUMNS)
         else:
             tile = backward_tile(X, Grad, row, live, left, outputs, ACTIVATION, COLUMNS)
+        if Weights is not None:
+            tile *= tl.load(Weights + row, live, 0.0)
         return tile.to(X.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
 def _quantize_measure(
-    X, Grad, Moments, Means, Gain, Shift, Slots, Expected, Amax, RowMax, ColumnMax,
+    X, Grad, Moments, Means, Gain, Shift, Index, Weights, Slots, Expected, Amax, RowMax, ColumnMax,
     rows, columns, outputs, padded_rows, padded_columns, groups,
     SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
@@ -88,7 +81,9 @@ def _quantize_measure(
     peaks = tl.zeros((STRIP, COLUMNS), tl.int32)
     for start in range(0, ROWS, STRIP):
         row, live, group = _source_rows(top + start, Slots, rows, STRIP)
-        values = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
+        values = _read(
+            X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS
+        )
         peaks = tl.maximum(peaks, magnitude_bits(values))
         if RowMax is not None:
             place = top + start + tl.arange(0, STRIP)
@@ -183,7 +178,7 @@ def _write_whole(
     do_not_specialize=["rows", "out_rows", "groups", "row_stride", "block_stride", "row_stride_t", "block_stride_t"]
 )
 def _quantize_cast(
-    X, Grad, Moments, Means, Gain, Shift, Slots, Expected, Amax, RowMax, ColumnMax,
+    X, Grad, Moments, Means, Gain, Shift, Index, Weights, Slots, Expected, Amax, RowMax, ColumnMax,
     rows, columns, outputs, padded_rows, padded_columns, groups,
     Seed, Data, Scales, DataT, ScalesT, out_rows, row_stride, block_stride, row_stride_t, block_stride_t,
     SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
@@ -192,7 +187,9 @@ def _quantize_cast(
     # In bands, so that the short pieces of the transpose that neighbours write meet in L2.
     top, left = tile_corner(tl.program_id(0), padded_rows, padded_columns, ROWS, COLUMNS, BAND)
     row, live, group = _source_rows(top, Slots, rows, ROWS)
-    tile = _read(X, Grad, Moments, Means, Gain, Shift, row, live, left, columns, outputs, ACTIVATION, COLUMNS)
+    tile = _read(
+        X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS
+    )
     seed = tl.zeros((1, 1), tl.uint32)
     if SCHEME.stochastic:
         seed += tl.load(Seed).to(tl.uint32, bitcast=True)
@@ -259,12 +256,12 @@ def _tiling(scheme: Scheme, measuring: bool, activates: bool, device: torch.devi
 
 def quantize_tiles(
     x: Tensor, activation_key: str, grad: Tensor | None, moments: Tensor | None, gain: Tensor | None,
-    shift: Tensor | None, known_amax: Tensor | None, scheme_key: str, rowwise: bool, columnwise: bool,
-    seed: Tensor | None, expected: Tensor | None, slots: Tensor | None, groups: int,
+    shift: Tensor | None, known_amax: Tensor | None, index: Tensor | None, weights: Tensor | None, scheme_key: str,
+    rowwise: bool, columnwise: bool, seed: Tensor | None, expected: Tensor | None, slots: Tensor | None, groups: int,
     data: Tensor, scales: Tensor, data_t: Tensor, scales_t: Tensor, amax: Tensor,
 ) -> None:  # fmt: skip
     scheme, activation = scheme_of(scheme_key), activation_of(activation_key) if activation_key else None
-    rows, columns = Source(x, activation, grad).shape
+    rows, columns = Source(x, activation, grad, index=index).shape
     out_rows = rows if slots is None else len(slots) * SLOT
     padded_rows, padded_columns = scheme.padded(out_rows), scheme.padded(columns)
     whole = row_max = column_max = None
@@ -280,7 +277,7 @@ def quantize_tiles(
     means = moments[1] if moments is not None and moments.shape[0] == 2 else None
     grad, gain, shift = (None if part is None else part.contiguous() for part in (grad, gain, shift))
     shared = (
-        x.contiguous(), grad, moments, means, gain, shift, slots, expected, whole, row_max, column_max,
+        x.contiguous(), grad, moments, means, gain, shift, index, weights, slots, expected, whole, row_max, column_max,
         rows, columns, columns if grad is None else grad.shape[1], padded_rows, padded_columns, groups,
     )  # fmt: skip
 
