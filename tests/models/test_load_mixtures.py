@@ -14,6 +14,7 @@ from support import hf, runs
 import halfstep
 from halfstep.models.decoder import Decoder
 from halfstep.models.load import fill
+from halfstep.nn.mixer import Documents
 from halfstep.runs.source import find_model
 from halfstep.spec.config import ModelConfig
 
@@ -200,7 +201,37 @@ def test_a_predictor_is_loaded_or_skipped_with_a_notice(released, capsys):
     assert not quiet and re.search(r"Skipping model\.layers\.2\.\*.*model\.mtp is off", capsys.readouterr().out)
 
 
-def test_a_run_with_a_predictor_resumes_exports_and_serves(released):
+def test_a_loaded_predictor_computes_what_transformers_drafts_with(released):
+    from transformers.modeling_layers import MtpLayer
+
+    whole = transformers.AutoModelForCausalLM.from_pretrained("model", num_hidden_layers=3, attn_implementation="sdpa")
+    block, tokens, positions = whole.model.layers.pop(2), torch.arange(20) * 7 % 96, torch.arange(20)
+    theirs = MtpLayer(whole.config, lambda *_: block, type(whole.model.norm), 2)
+    for part, name in {
+        "enorm": "enorm",
+        "hnorm": "hnorm",
+        "eh_proj": "eh_proj",
+        "post_norm": "shared_head.norm",
+    }.items():
+        getattr(theirs, part).weight.data = released[f"model.layers.2.{name}.weight"]
+    hidden, ahead = whole.model(tokens[None, :-1]).last_hidden_state, whole.model.embed_tokens(tokens[None, 1:])
+    expected = theirs(ahead, hidden, whole.model.rotary_emb(ahead, positions[None, 1:]), None, None, None)
+
+    source = find_model(ModelConfig(source="model", mtp=True))
+    fill(ours := Decoder(source.spec, torch.float32), source, seed=0)
+    ((predicted, _),) = ours.predict(ours(tokens), tokens, tokens, Documents(positions, None, 20))
+    torch.testing.assert_close(predicted[:-1], expected[0], rtol=1e-4, atol=1e-4)
+
+
+def test_eval_and_generate_skip_the_predictor_of_a_run():
+    hf.saved_model("deepseek-v3", "model", vocab_size=288)
+    runs.train(*ON_FOLDER, "model.weights=random", "model.mtp=true", "data.tokenizer=bytes")
+    on, off = (runs.cli("eval", "run", "text.jsonl", f"model.mtp={mtp}", "--json") for mtp in ("true", "false"))
+    assert json.loads(on.out) == json.loads(off.out) and "Skipping predictors.0.*" in off.err
+    assert runs.cli("generate", "run", "--prompt", "half", "--max-tokens", "3").code == 0
+
+
+def test_a_run_with_a_predictor_resumes_and_exports(released):
     runs.train(*ON_FOLDER, *STILL, "model.mtp=true")
     runs.train(*ON_FOLDER, *STILL, "model.mtp=true", "train.steps=2")
     assert "the model differs" in runs.refusal("train", *runs.words(*ON_FOLDER, "train.steps=3"))

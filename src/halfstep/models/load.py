@@ -146,9 +146,9 @@ def copy_weights(
         if not view.copy_(tensor.reshape(view.shape)).isfinite().all():
             raise InputError(f"{where}: {name} holds NaN or infinite values.")
     if unused:
-        names = ", ".join(f"{prefix}*" for prefix in unused)
+        skipped = ", ".join(f"{prefix}*" for prefix in unused)
         reason = "num_nextn_predict_layers leaves it out" if spec.predictors else "model.mtp is off"
-        say(f"Skipping {names} of {where}: that is for multi-token prediction, and {reason}.")
+        say(f"Skipping {skipped} of {where}: that is for multi-token prediction, and {reason}.")
     for copy, original in copies.items():
         if copy in tensors and not torch.equal(tensors[copy].float(), tensors[original].float()):
             say(f"{where}: {copy} differs from {original}, which takes its place, since predictors share the model's.")
