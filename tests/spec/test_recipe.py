@@ -146,7 +146,7 @@ def test_a_bad_override_says_what_to_write(override, expected):
         ("model.name", "model.source"),
         ("model.hidden_size", "model.config.hidden_size"),
         ("parallel.tensor", None),
-        ("zoo.keeper", None),
+        ("quux.xyzzy", None),
     ],
 )
 def test_the_nearest_key(wrong, meant):
