@@ -31,3 +31,11 @@ def test_an_overfull_row_and_an_empty_batch_are_refused():
         pack([[], [np.arange(3), np.arange(3)]], 3)
     with pytest.raises(ValueError, match="0 rows"):
         pack([], 3)
+
+
+def test_only_padding_is_not_real_and_targets_stay_in_their_piece():
+    pieces, labels = [np.arange(4), np.arange(3)], [np.array([1, 2, IGNORE]), np.array([1, 2])]
+    batch = pack([pieces, []], 6, labels=[labels, []])
+    assert batch.real.tolist() == [True] * 5 + [False] * 7
+    assert [batch.targets(depth) for depth in range(3)] == [4, 2, 0]
+    assert pack([pieces], 5, labels=[labels]).real is None

@@ -14,8 +14,9 @@ from halfstep.data.dataset import open_dataset
 from halfstep.errors import InputError
 from halfstep.runs.progress import say
 from halfstep.runs.resolve import Resolved, resolve
+from halfstep.runs.summary import count_parameters, describe_parameters
 from halfstep.spec.architecture import read_architecture
-from halfstep.spec.counts import parameter_count
+from halfstep.spec.counts import active_parameter_count, parameter_count
 from halfstep.spec.presets import PRESETS
 from halfstep.spec.recipe import flatten, load_with_origins, nest, shipped_recipes
 
@@ -78,15 +79,15 @@ def check(words: list[str], gpus: int, as_json: bool) -> list[str]:
     values, derived = flatten(run.config), run.derived()
     origins = {key: origins.get(key, "derived" if key in (*derived, "run.dir") else "default") for key in values}
     values |= derived
-    warnings, parameters = list(run.warnings()), parameter_count(run.model.spec)
+    warnings = list(run.warnings())
     if as_json:
-        facts = {"parameters": parameters, "warnings": warnings, "notes": run.notes}
+        facts = {**count_parameters(run), "warnings": warnings, "notes": run.notes}
         say(json.dumps({"config": nest(values), "origins": origins, **facts}))
         return warnings
     for key, value in values.items():
         shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         say(f"{key:<24} {shown:<28} # {origins[key]}")
-    say(f"\nThe config is valid. The model has {parameters:,} parameters.")
+    say(f"\nThe config is valid. The model has {describe_parameters(run)}.")
     for line in [*(f"note: {note}" for note in run.notes), *(f"warning: {warning}" for warning in warnings)]:
         say(line)
     return warnings
@@ -105,7 +106,9 @@ def list_recipes() -> None:
     say("Recipes (halfstep train RECIPE)")
     for name, purpose in shipped_recipes().items():
         say(f"  {name:<19} {purpose}")
-    say(f"\n{'Presets (model.source=NAME)':<30} {'parameters':>16} {'layers':>7} {'positions':>10}")
+    say(f"\n{'Presets (model.source=NAME)':<30} {'parameters':>16} {'active':>15} {'layers':>7} {'positions':>10}")
     for name, config in PRESETS.items():
         spec = read_architecture(config, name).spec()
-        say(f"  {name:<28} {parameter_count(spec):>16,} {len(spec.blocks):>7} {spec.max_positions:>10,}")
+        total, active = parameter_count(spec), active_parameter_count(spec)
+        used = f"{active:,}" if active < total else "all"
+        say(f"  {name:<28} {total:>16,} {used:>15} {len(spec.blocks):>7} {spec.max_positions:>10,}")

@@ -11,7 +11,7 @@ from halfstep.data.tokenizer import Tokenizer, load_tokenizer
 from halfstep.errors import InputError
 from halfstep.runs.source import ModelSource, find_model
 from halfstep.runs.trackers import check_trackers
-from halfstep.spec.config import STDLIB, Config, Source
+from halfstep.spec.config import MOMENTUM, STDLIB, Config, Source
 from halfstep.spec.model import ModelSpec, MoeSpec, RouterSpec
 from halfstep.spec.policy import quantized_layers
 from halfstep.spec.presets import OPEN_VOCABULARY
@@ -70,6 +70,8 @@ class Resolved:
         values: dict[str, float] = {"train.micro_batch": self.micro_batch, "optim.warmup_steps": schedule.warmup}
         values |= {"moe.aux_loss": self.moe.aux_loss, "moe.bias_update": self.moe.bias_update}
         values |= {"train.mtp_loss": self.mtp_loss}
+        if self.config.optim.name == "muon" and self.config.optim.momentum is None:
+            values["optim.momentum"] = MOMENTUM
         decay = {"optim.decay_steps": schedule.decay} if schedule.shape == "wsd" and schedule.decay else {}
         return {**values, **decay, "optim.min_lr": schedule.floor, "model.init_std": self.model.spec.init_std}
 

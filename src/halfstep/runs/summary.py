@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.runs.metrics import Record
+from halfstep.runs.resolve import Resolved
+from halfstep.spec.counts import active_parameter_count, parameter_count
 
 _WARM_UP_STEPS = 2
 
@@ -28,6 +30,16 @@ def summarize(records: Sequence[Record]) -> dict[str, Any]:
     for key in ("tokens_per_s", "tflops", "mfu"):
         figures[key] = statistics.median(values) if (values := known(key, timed)) else None
     return figures
+
+
+def count_parameters(run: Resolved) -> dict[str, int]:
+    active = {"active_parameters": active_parameter_count(run.model.spec)} if run.routers else {}
+    return {"parameters": parameter_count(run.model.spec), **active}
+
+
+def describe_parameters(run: Resolved) -> str:
+    form = "{parameters:,} parameters" + " ({active_parameters:,} active)" * bool(run.routers)
+    return form.format(**count_parameters(run))
 
 
 def software_manifest() -> dict[str, str | None]:

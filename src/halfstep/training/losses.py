@@ -74,7 +74,7 @@ class Losses:
             for end_TD, (_, labels_T), share in zip(ends, outputs, shares, strict=True)
         ]
         if ends is not states:
-            torch.autograd.backward(states, [end_TD.grad for end_TD in ends])  # type: ignore[misc]
+            torch.autograd.backward(states, [end_TD.grad for end_TD in ends])
         return sums
 
     def figures(self, batches: Sequence[Batch], sums: Sequence[Sequence[Tensor]]) -> dict[str, Tensor]:

@@ -53,9 +53,9 @@ def find_non_finite(trainer: Trainer, config: Config, step: int, batches: Sequen
             x.register_hook(partial(_check, backward, name, "input gradient"))
 
     with ExitStack() as stack:
-        for layer in layers.values():
-            if not isinstance(layer, RMSNorm):
-                stack.enter_context(layer.register_forward_pre_hook(_with_own_input))
+        for module in layers.values():
+            if not isinstance(module, RMSNorm):
+                stack.enter_context(module.register_forward_pre_hook(_with_own_input))
         loss = stack.enter_context(probing(trainer, config, step, batches, layers, watch))
         _check(forward, "loss", "value", loss)
         gradients = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}

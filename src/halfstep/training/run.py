@@ -22,9 +22,9 @@ from halfstep.runs.metrics import MetricsLog
 from halfstep.runs.progress import say
 from halfstep.runs.report import write_report
 from halfstep.runs.resolve import Resolved, resolve
-from halfstep.runs.summary import software_manifest, summarize
+from halfstep.runs.summary import count_parameters, describe_parameters, software_manifest, summarize
 from halfstep.spec.config import Config
-from halfstep.spec.counts import checkpoint_bytes, parameter_count
+from halfstep.spec.counts import checkpoint_bytes
 from halfstep.training.device import check_state_fits, explaining_out_of_memory, training_advice, using
 from halfstep.training.loop import run_steps
 from halfstep.training.step import Trainer
@@ -99,7 +99,8 @@ def _train(
 
         def write_summary(status: str, **more: str) -> None:
             figures = {**summarize(metrics.records), "peak_memory_gib": hardware.peak_memory_gib(device)}
-            figures |= {"parameters": parameter_count(run.model.spec), "precision": precision}
+            figures |= {**count_parameters(run), "precision": precision}
+            figures |= {"moe": run.moe._asdict()} if run.routers else {}
             folder.write_summary(
                 {"status": status, **more, **figures, **backends.record(), "notes": notes, "manifest": manifest}
             )
@@ -136,7 +137,7 @@ def _check_space(run: Resolved, folder: RunFolder, resumed: Checkpoint | None) -
     config = run.config
     if every := config.checkpoint.every:
         saves = math.ceil(config.train.steps / every) - (resumed.step if resumed else 0) // every
-        size = checkpoint_bytes(run.model.spec, config.optim.moments, config.precision)
+        size = checkpoint_bytes(run.model.spec, config.optim.moments, config.precision, config.optim.name)
         checkpoints.check_space(folder.checkpoints, size, saves, config.checkpoint.keep)
 
 
@@ -173,7 +174,7 @@ def _introduce(
     config, model = run.config, trainer.model
     start = f"resuming after step {done}" if done else "loaded" if run.model.loads_weights else "random weights"
     data = "random tokens" if dataset.train_pairs is None else f"{dataset.train_pairs:,} tokens"
-    say(f"Model   {run.model.name}, {parameter_count(model.spec):,} parameters, {start}")
+    say(f"Model   {run.model.name}, {describe_parameters(run)}, {start}")
     say(f"Data    {data}, and {dataset.valid_pairs:,} for validation")
     say(
         f"Steps   {config.train.steps:,} of {config.train.global_batch} x {config.data.seq_len} tokens, "
