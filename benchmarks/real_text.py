@@ -4,10 +4,12 @@ python benchmarks/real_text.py FOLDER data.train=TEXT data.tokenizer=TOKENIZER [
 
 Each run has a folder in FOLDER, and one that is complete is not repeated. The recipes share the seed, and so the
 initial weights and the data order, of the first BF16 run. `reference` repeats its first 20 steps in plain PyTorch.
+The `moe` runs train `small-moe` for half as long: in BF16, in FP8 and with Muon.
 """
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ SEEDS = {f"bf16-{seed}": [f"run.seed={seed}"] for seed in range(3)}
 RUNS = SEEDS | {name: [f"precision.recipe={name}"] for name in RECIPES}
 RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2"]
 RUNS["reference"] += ["train.cuda_graph=false"]
+MOE = ["model.source=small-moe", "train.steps=640"]
+MIXTURES = {"moe": MOE, "moe-fp8": [*MOE, "precision.recipe=fp8-current"], "moe-muon": [*MOE, "optim.name=muon"]}
 
 
 def records(folder: Path) -> list[dict[str, Any]]:
@@ -69,14 +73,26 @@ def report(folder: Path) -> None:
     plot(curves, folder / "convergence.png")
 
 
+def report_mixtures(folder: Path) -> None:
+    """Load is that of the second half of a run."""
+    print("\n| Run | Validation losses | Most idle experts in a step | Busiest over mean |\n|---|---|---|---|")
+    for name in MIXTURES:
+        if run := records(folder / name):
+            losses = ", ".join(f"{record['valid_loss']:.3f}" for record in run if "valid_loss" in record)
+            late = run[len(run) // 2 :]
+            imbalance = statistics.median(record["expert_imbalance"] for record in late)
+            print(f"| {name} | {losses} | {max(record['idle_experts'] for record in late)} | {imbalance:.1f} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--only", nargs="*", choices=RUNS | MIXTURES, default=list(RUNS | MIXTURES))
     options = parser.parse_args()
     for chosen in options.only:
         if not records(home := options.folder / chosen):
-            overrides = [*SETTINGS.split(), *options.overrides, *RUNS[chosen], f"run.dir={home}"]
+            overrides = [*SETTINGS.split(), *options.overrides, *(RUNS | MIXTURES)[chosen], f"run.dir={home}"]
             halfstep.train(halfstep.load_config("pretrain", overrides))
     report(options.folder)
+    report_mixtures(options.folder)

@@ -82,6 +82,19 @@ def test_each_group_is_a_quantized_layer_of_its_own(name, backend):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize("name", [None, "fp8-row", "fp8-block"])
+def test_the_kernels_of_hopper_over_several_tiles(name, monkeypatch):
+    if DEVICE == "cpu":
+        pretend(monkeypatch, "sm90")
+    if name is None:
+        given = inputs(outputs=272, width=264, dtype=torch.bfloat16)
+        given[0][-3:] = torch.nan
+        assert_matches(grouped(SIZES, backend="triton"), looped(SIZES), *given)
+    else:
+        assert_equals_a_loop(RECIPES[name], "triton", outputs=144, width=160)
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize(
     ("recipe", "arch"), [(MIXED, "sm100"), (RECIPES["fp8-block"], "gfx1100"), (RECIPES["fp8-current"], "gfx942")]
 )
@@ -203,7 +216,8 @@ def test_more_groups_launch_nothing_more_and_the_host_reads_nothing(name, monkey
     monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("the host read a tensor"))
     monkeypatch.setattr(torch, "_assert_async", lambda *_: None)  # on the CPU it reads its condition
     few = calls(2)
-    assert few == calls(64) and "aten::item" not in few and few.count("_grouped_product") == 2
+    assert few == calls(64) and "aten::item" not in few
+    assert sum(name.startswith("_grouped") and name.endswith("product") for name in few) == 2
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from halfstep.ops.grouped import kernel_hopper as hopper
+from halfstep.ops.grouped.hopper import kernel_gradient, kernel_product
+from halfstep.ops.grouped.hopper.kernel_parts import SCALE_STRIDES, hopper_takes
 from halfstep.ops.grouped.products import Split
 from halfstep.ops.kernel_tiles import zeros
 from halfstep.ops.matmul.kernel_operands import Operand, prepare
@@ -16,7 +17,7 @@ from halfstep.ops.quantize.groups import SLOT
 _SLOT = tl.constexpr(SLOT)
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "groups", "right_scale_leap", *hopper.SCALE_STRIDES])
+@triton.jit(do_not_specialize=["rows", "slots", "groups", "right_scale_leap", *SCALE_STRIDES])
 def _grouped_product(
     Left, LeftScales, LeftFactors, left_scale_stride, left_scale_step, left_stride, Index,
     Right, RightScales, RightFactors, right_scale_stride, right_scale_step, right_stride, right_step,
@@ -57,7 +58,7 @@ def _tokens(Features, step, Index, row, live):
     return tl.load(Features[None, :] + row[:, None] * step, live[:, None], 0.0)
 
 
-@triton.jit(do_not_specialize=hopper.SCALE_STRIDES)
+@triton.jit(do_not_specialize=SCALE_STRIDES)
 def _grouped_gradient(
     Left, LeftScales, LeftFactors, left_scale_stride, left_scale_step, left_stride, left_step,
     Right, RightScales, RightFactors, right_scale_stride, right_scale_step, right_stride, right_step,
@@ -119,8 +120,8 @@ def product(
     else:
         left, right = Operand.plain(flat_left[0].contiguous()), Operand.plain(flat_right[0])
         leaps, stack = [right.data.stride(0), 0], right.data
-    if hopper.takes(out, left.data, stack if stack.stride(2) == 1 else stack.mT):
-        return hopper.product(out, left, index, right, stack, leaps[1], split, bias, not backward)
+    if hopper_takes(out, left.data, stack if stack.stride(2) == 1 else stack.mT):
+        return kernel_product.product(out, left, index, right, stack, leaps[1], split, bias, not backward)
     plan = plan_for(left, right, left.depth, False, not backward)
     _grouped_product[(split.groups.rows // plan.rows * triton.cdiv(out.shape[1], plan.columns),)](
         *left[:3], *left.scale_strides, left.data.shape[1], index,
@@ -140,8 +141,8 @@ def gradient(total: Tensor, flat_left: Any, flat_right: Any, indexes: list[Any],
         raise ValueError(f"a gradient of {[groups, rows, columns]} does not fit into {list(total.shape)}")
     operands = [operand.data if flat_left[3] else operand.data.T for operand in (left, right)]
     rounds_once = not adds or total.element_size() == 4  # TMA would add in the type of `total`
-    if rounds_once and all(x.is_contiguous() for x in operands) and hopper.takes(total, *operands):
-        return hopper.gradient(total, left, indexes[0], right, indexes[1], edges, unit, adds)
+    if rounds_once and all(x.is_contiguous() for x in operands) and hopper_takes(total, *operands):
+        return kernel_gradient.gradient(total, left, indexes[0], right, indexes[1], edges, unit, adds)
     plan = plan_for(left, right, unit, adds, False)
     _grouped_gradient[(groups * triton.cdiv(rows, plan.rows) * triton.cdiv(columns, plan.columns),)](
         *left[:3], *left.scale_strides, *left.data.stride(), *right[:3], *right.scale_strides, *right.data.stride(),

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 def orientations(
     source: Source, role: int, layer: Layer, split: Split, rowwise: bool, columnwise: bool
 ) -> tuple[Operand | None, Operand | None]:
-    """Without a recipe the source is plain, and its index is left to the GEMM."""
+    """Without a recipe the source is plain, and its picks are left to the GEMM."""
     recipe, amax, amax_handle, _, training, backend = layer
     if recipe is None or not (rowwise or columnwise):
         return source.x if rowwise else None, source.x.T if columnwise else None

@@ -23,7 +23,7 @@ from halfstep.ops.quantize.quantized import Orientations
 from halfstep.ops.quantize.source import Source
 from halfstep.spec.activation import Activation
 
-_GEMMS, _ACTIVATION = "halfstep.ops.grouped.kernel_hopper", "halfstep.ops.moe.kernel_activation"
+_GEMMS, _ACTIVATION = "halfstep.ops.grouped.hopper.kernel_product", "halfstep.ops.moe.kernel_activation"
 
 
 @kernel_op(_GEMMS)
@@ -95,7 +95,7 @@ class _Experts(torch.autograd.Function):
         tokens, weights, backend = dispatch.tokens, weights_TK.flatten()[dispatch.order], up.backend
         (up_weight, up_turned), (down_weight, down_turned) = map(weight_orientations, (up_value, down_value))
         learns = [up.training and master.requires_grad for master in (up_master, down_master)]
-        x_rows, x_columns = orientations(Source(x, index=tokens), INPUT, up, split, True, learns[0])
+        x_rows, x_columns = orientations(Source(x, picks=tokens), INPUT, up, split, True, learns[0])
         assert x_rows is not None and up_weight is not None and down_weight is not None
         if in_gemm:
             assert isinstance(up_weight, Tensor)
@@ -125,7 +125,7 @@ class _Experts(torch.autograd.Function):
         grad, backend, (count, width) = grad.contiguous(), up.backend, gate_up.shape
         grad_x = grad_up = grad_down = None
 
-        rows, columns = orientations(Source(grad, index=tokens), GRADIENT, down, split, True, needs_down)
+        rows, columns = orientations(Source(grad, picks=tokens), GRADIENT, down, split, True, needs_down)
         if columns is not None:
             pending = GroupedGradient(columns, operand_of(kept[6:9], INPUT, down), split, backend, grad_index=tokens)
             grad_down = deliver(pending, down.sink, ctx.dtypes[1])

@@ -127,7 +127,7 @@ def quantize_tiles(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Bytes and scales of both orientations, and the largest magnitudes of each, for each group."""
     scheme = scheme_of(scheme_key)
-    rows, columns = Source(x, activation_of(activation) if activation else None, grad, index=index).shape
+    rows, columns = Source(x, activation_of(activation) if activation else None, grad, picks=index).shape
     rows = rows if slots is None else slots.shape[0] * SLOT
     return _allocate_both(x, scheme, rows, columns, rowwise, columnwise, groups)
 

@@ -261,7 +261,7 @@ def quantize_tiles(
     data: Tensor, scales: Tensor, data_t: Tensor, scales_t: Tensor, amax: Tensor,
 ) -> None:  # fmt: skip
     scheme, activation = scheme_of(scheme_key), activation_of(activation_key) if activation_key else None
-    rows, columns = Source(x, activation, grad, index=index).shape
+    rows, columns = Source(x, activation, grad, picks=index).shape
     out_rows = rows if slots is None else len(slots) * SLOT
     padded_rows, padded_columns = scheme.padded(out_rows), scheme.padded(columns)
     whole = row_max = column_max = None

@@ -20,14 +20,14 @@ class Source(NamedTuple):
     gain: Tensor | None = None
     shift: Tensor | None = None
     amax: Tensor | None = None  # FP32 [1], where the producer has measured it
-    index: Tensor | None = None  # int32: the matrix is `x[index]`
+    picks: Tensor | None = None  # int32: the matrix is `x[picks]`
     weights: Tensor | None = None  # FP32: a factor for each row of an activation, or of its gradient
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, columns = self.x.shape
         halved = self.activation is not None and self.activation.gated and self.grad is None
-        return rows if self.index is None else self.index.shape[0], columns // 2 if halved else columns
+        return rows if self.picks is None else self.picks.shape[0], columns // 2 if halved else columns
 
 
 class Pending(NamedTuple):

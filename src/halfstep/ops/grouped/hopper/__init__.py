@@ -1,0 +1,1 @@
+"""The grouped products on Hopper, fed and emptied by TMA."""
