@@ -129,7 +129,7 @@ class TrainConfig(Section):
     eval_every: Count = Field(default=250, ge=0)
     """Steps between validations. The last step is validated too, unless this is 0."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """Trades time for memory: `selective` repeats the QKV and gate-up GEMMs in the backward pass, `full` all."""
+    """Trades time for memory. `selective` repeats GEMMs that widen (QKV, gate-up) and all the experts'; `full`, all."""
     label_smoothing: Number = Field(default=0.0, ge=0, lt=1)
     """The share of each label that is spread over the vocabulary. The reported loss leaves it out."""
     z_loss: Number = Field(default=0.0, ge=0)
