@@ -95,6 +95,26 @@ def test_an_expert_that_does_not_fit_is_named(name, changes, message):
     assert_refused(message)
 
 
+def test_stacked_experts_are_copied_and_checked_one_at_a_time(monkeypatch):
+    hf.saved_model("gpt-oss", "model")
+    whole, sizes, isfinite = loaded(), [], torch.Tensor.isfinite
+    monkeypatch.setattr("halfstep.models.load._PIECE", 100)
+    monkeypatch.setattr(torch.Tensor, "isfinite", lambda piece: sizes.append(piece.numel()) or isfinite(piece))
+    assert_equal(loaded(), whole)
+    assert max(sizes) == whole["blocks.0.feed_forward.gate_up.weight"][0].numel()
+    tensors = stored()
+    tensors[f"{EXPERTS}.down_proj"][-1, -1, -1] = torch.inf
+    store(tensors)
+    assert_refused("down_proj holds NaN or infinite")
+
+
+def test_a_preset_does_not_hide_a_folder_of_its_name():
+    hf.saved_model("gpt-oss", "gpt-oss-20b")
+    assert "Write ./gpt-oss-20b for the folder" in runs.refusal("check", "model.source=gpt-oss-20b")
+    assert find_model(ModelConfig(source="./gpt-oss-20b")).loads_weights
+    assert find_model(ModelConfig(source="gpt-oss-20b", weights="random")).kind == "preset"
+
+
 def in_fp8(tensors):
     """A block-FP8 checkpoint, and the values that it stands for."""
     quantized, values = dict(tensors), dict(tensors)

@@ -8,7 +8,7 @@ from support import hf
 
 from halfstep import InputError, load_config
 from halfstep.runs.source import find_model
-from halfstep.spec.architecture import first_layers, read_architecture, write_architecture
+from halfstep.spec.architecture import read_architecture, write_architecture
 from halfstep.spec.families import FAMILIES
 
 LLAMA = {"model_type": "llama", **hf.SIZES}
@@ -42,7 +42,7 @@ def test_a_rope_override_changes_what_it_names_and_no_more():
 
 def test_the_first_layers_keep_their_kinds():
     kinds = ["full_attention", "sliding_attention", "full_attention"]
-    cut = first_layers(read_architecture(WINDOWED | {"num_hidden_layers": 3, "layer_types": kinds}, "model"), 2)
+    cut = read_architecture(WINDOWED | {"num_hidden_layers": 3, "layer_types": kinds}, "model", layers=2)
     assert [block.mixer.window for block in cut.spec().blocks] == [None, 6]
     assert read_architecture(write_architecture(cut), "model").spec() == cut.spec()
     assert len(spec_with("model.source=llama-3.1-8b", "model.layers=8").blocks) == 8

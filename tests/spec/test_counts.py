@@ -10,7 +10,7 @@ from halfstep.spec.counts import active_parameter_count, parameter_count, peak_t
 from halfstep.spec.presets import PRESETS
 from halfstep.spec.weights import weight_table
 
-# As the models' releases state them.
+# As the models' releases state them; test_releases.py ties the mixtures to their released configs and tensors.
 EXACT = {
     "llama-2-7b": 6_738_415_616,
     "llama-2-13b": 13_015_864_320,
@@ -46,7 +46,7 @@ EXACT = {
     "mixtral-8x22b": 140_620_634_112,
     "deepseek-v2-lite": 15_706_484_224,
     "deepseek-v2": 235_741_434_880,
-    "deepseek-v3": 671_026_404_352,
+    "deepseek-v3": 671_026_419_200 - 58 * 256,  # the release without its predictor, less the balance biases
     "gpt-oss-20b": 20_914_757_184,
     "gpt-oss-120b": 116_829_156_672,
 }

@@ -117,11 +117,34 @@ def test_what_cannot_be_honoured_is_refused(name, changes, named):
         ("deepseek-v2-lite", "model.config.n_group=4", "topk_method=group_limited_greedy"),
         ("gpt-oss-20b", "model.config.router_aux_loss_coef=0.1", "not a key of a gpt_oss model"),
         ("qwen3-30b-a3b", "model.config.sliding_window=8", "use_sliding_window"),
+        ("qwen3-8b", "model.config.use_sliding_window=true model.layers=4", "use_sliding_window reaches no layer"),
+        ("qwen3-30b-a3b", "model.config.intermediate_size=64", "An expert's width is moe_intermediate_size"),
+        ("deepseek-v3", "model.config.intermediate_size=64 model.config.first_k_dense_replace=0", "none is dense"),
+        ("deepseek-v3", "model.config.n_routed_experts=64 model.layers=3", "n_routed_experts reaches no layer"),
+        ("small-moe", "model.config.num_local_experts=8 model.config.decoder_sparse_step=9", "none is a mixture"),
+        ("small-moe", "model.config.mlp_only_layers=[0,8]", "past the last, which is 7"),
     ],
 )
 def test_an_override_that_would_do_nothing_is_refused(source, override, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        find_model(load_config("quickstart", [f"model.source={source}", override]).model)
+        find_model(load_config("quickstart", [f"model.source={source}", *override.split()]).model)
+
+
+def test_an_override_that_reaches_one_layer_is_honoured():
+    dense = spec_of(PRESETS["small-moe"], intermediate_size=64, mlp_only_layers=[7])
+    assert dense.blocks[7].feed_forward.width == 64
+    predicting = spec_of(PRESETS["deepseek-v3"], num_hidden_layers=1, n_routed_experts=64)
+    assert predicting.predictors[0].feed_forward.router.experts == 64
+
+
+def test_a_predictor_behind_dense_layers_is_written_as_the_mixture_that_it_is():
+    proxy = read_architecture(PRESETS["deepseek-v3"], "v3", predictors=True, layers=2)
+    written = write_architecture(proxy)
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**written | {"num_hidden_layers": 3})
+        layers = transformers.AutoModel.from_config(config).layers
+    assert [hasattr(layer.mlp, "experts") for layer in layers] == [False, False, True]
+    assert spec_of(written) == proxy.spec()
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3"])

@@ -24,6 +24,7 @@ _LAYER = re.compile(r"(?:model\.layers|blocks)\.(\d+)\.")
 _THEIR_PREDICTOR = re.compile(r"model\.layers\.(\d+)\.eh_proj\.weight")
 _OUR_PREDICTOR = re.compile(r"predictors\.(\d+)\.project\.weight")
 _TORCH_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_PIECE = 2**24  # elements
 
 
 def load_model(source: str | os.PathLike[str], *, device: str = "cpu", dtype: str = "auto") -> Decoder:
@@ -143,7 +144,7 @@ def copy_weights(
             )
         if tensor.dtype not in _TORCH_FLOATS:
             raise InputError(f"{where}: {name} is quantized to {tensor.dtype}, which its config does not explain.")
-        if not view.copy_(tensor.reshape(view.shape)).isfinite().all():
+        if not _copy_if_finite(view, tensor.reshape(view.shape)):
             raise InputError(f"{where}: {name} holds NaN or infinite values.")
     if unused:
         skipped = ", ".join(f"{prefix}*" for prefix in unused)
@@ -152,6 +153,13 @@ def copy_weights(
     for copy, original in copies.items():
         if copy in tensors and not torch.equal(tensors[copy].float(), tensors[original].float()):
             say(f"{where}: {copy} differs from {original}, which takes its place, since predictors share the model's.")
+
+
+def _copy_if_finite(target: Tensor, source: Tensor) -> bool:
+    """In pieces: the copy and the check each make temporaries, and a stack of experts can fill much of a device."""
+    rows = max(_PIECE // target[0].numel(), 1)
+    pieces = zip(target.split(rows), source.split(rows), strict=True)
+    return all(piece.copy_(values).isfinite().all() for piece, values in pieces)
 
 
 def _find_predictors(spec: ModelSpec, tensors: Mapping[str, Tensor], where: str) -> tuple[int | None, tuple[str, ...]]:

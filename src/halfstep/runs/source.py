@@ -10,7 +10,7 @@ from typing import Any, Literal
 from halfstep.errors import InputError
 from halfstep.runs.checkpoints import MANIFEST, WEIGHTS, list_checkpoints, newest_sound
 from halfstep.runs.folder import RunFolder
-from halfstep.spec.architecture import first_layers, read_architecture, read_quantization
+from halfstep.spec.architecture import read_architecture, read_quantization
 from halfstep.spec.config import ModelConfig
 from halfstep.spec.families import Family
 from halfstep.spec.files import read_json
@@ -88,6 +88,11 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
     kind: Literal["preset", "run", "folder", "hub"]
     extras: dict[str, Any] = {}
     if name in PRESETS:
+        if config.weights == "auto" and (path / "config.json").exists() and _holds_weights(path):
+            raise InputError(
+                f"{key}: {name} is both a preset, whose weights are random, and a folder here. "
+                f"Write ./{name} for the folder, or set model.weights=random for the preset."
+            )
         kind, hf_config, has_weights = "preset", PRESETS[name], False
         extras["tokenizer"] = "bytes" if name in BYTE_PRESETS else None
     elif checkpoints := _checkpoints(path):
@@ -105,26 +110,26 @@ def _find_model(config: ModelConfig, key: str) -> ModelSource:
             raise InputError(f"{key}: {name} has no {lacks}.{_model_nearby(folder)}")
         kind, name = ("folder", str(path.resolve())) if path.is_dir() else ("hub", name)
         hf_config = read_json(folder / "config.json")
-        # Weights in a form that we do not read must end in an error, not in a random model.
-        has_weights = kind == "hub" or any(
-            file.suffix in _OTHER_WEIGHTS or file.name.endswith(".index.json") for file in folder.iterdir()
-        )
+        has_weights = kind == "hub" or _holds_weights(folder)
         extras["tokenizer"] = name if (folder / "tokenizer.json").exists() else None
         if (generation := folder / "generation_config.json").exists():
             extras["generation_config"] = _read_generation_config(generation)
 
     overrides = config.config | ({"initializer_range": config.init_std} if config.init_std else {})
-    architecture = read_architecture(hf_config, config.source, overrides, predictors=config.mtp)
+    architecture = read_architecture(hf_config, config.source, overrides, predictors=config.mtp, layers=config.layers)
     extras["quantization"] = read_quantization(hf_config, config.source)
     if config.mtp and not architecture.spec().predictors:
         raise InputError(
             f"model.mtp is on, but {config.source} has no layers for multi-token prediction. A deepseek_v3 model can "
             "have them: from scratch, set model.config.num_nextn_predict_layers=1."
         )
-    truncated = config.layers is not None and config.layers != architecture.num_hidden_layers
-    if config.layers:
-        architecture = first_layers(architecture, config.layers)
+    truncated = config.layers not in (None, (hf_config | overrides)["num_hidden_layers"])
     return ModelSource(name, kind, architecture, has_weights and config.weights == "auto", truncated, **extras)
+
+
+def _holds_weights(folder: Path) -> bool:
+    """Also in a form that we do not read: those must end in an error, not in a random model."""
+    return any(file.suffix in _OTHER_WEIGHTS or file.name.endswith(".index.json") for file in folder.iterdir())
 
 
 def _checkpoints(path: Path) -> list[Path]:

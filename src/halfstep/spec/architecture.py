@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from halfstep.errors import InputError, did_you_mean
 from halfstep.spec.families import FAMILIES, Family
-from halfstep.spec.model import AttentionSpec
+from halfstep.spec.model import AttentionSpec, MlpSpec, MoeSpec
 
 HfConfig = dict[str, Any]
 
@@ -17,6 +17,12 @@ _NEUTRAL = {"partial_rotary_factor": 1, "rope_interleaved": False, "layer_types"
 _STALE = ("auto_map", "_name_or_path", "transformers_version", "torch_dtype", "dtype", "quantization_config")
 _DECIDE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
 _PREDICTORS = "num_nextn_predict_layers"
+_WINDOW_KEYS = ("sliding_window", "use_sliding_window")
+_MIXTURE_KEYS = (
+    "moe_intermediate_size", "num_experts", "n_routed_experts", "n_shared_experts", "num_experts_per_tok",
+    "norm_topk_prob", "routed_scaling_factor", "topk_method", "n_group", "topk_group", "aux_loss_alpha",
+    "router_aux_loss_coef",
+)  # fmt: skip
 # For each `quant_method` that loads: its settings that bear on the stored tensors, and the one value of each.
 _QUANTIZATIONS: dict[str, HfConfig] = {
     "fp8": {"weight_block_size": [128, 128], "fmt": "e4m3", "activation_scheme": "dynamic"},
@@ -25,9 +31,17 @@ _QUANTIZATIONS: dict[str, HfConfig] = {
 
 
 def read_architecture(
-    config: Mapping[str, Any], where: str, overrides: Mapping[str, Any] | None = None, *, predictors: bool = False
+    config: Mapping[str, Any],
+    where: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    predictors: bool = False,
+    layers: int | None = None,
 ) -> Family:
-    """`where` names the config in messages. Layers for multi-token prediction are left out, unless `predictors`."""
+    """`where` names the config in messages. Layers for multi-token prediction are left out, unless `predictors`.
+
+    With `layers`, only that many of the first blocks are kept.
+    """
     overrides = overrides or {}
     model_type = overrides.get("model_type", config.get("model_type"))
     if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -57,8 +71,12 @@ def read_architecture(
         architecture = family.model_validate({**kept, "rope_parameters": rope})
     except ValidationError as error:
         raise InputError(_explain(error, where, overrides)) from None
+    if layers:
+        architecture = _first_layers(architecture, layers)
+    if not predictors:
+        architecture = with_predictors(architecture, 0)
     _check_overrides_reach(architecture, overrides, predictors)
-    return architecture if predictors else with_predictors(architecture, 0)
+    return architecture
 
 
 def read_quantization(config: Mapping[str, Any], where: str) -> str | None:
@@ -95,6 +113,11 @@ def write_architecture(architecture: Family) -> HfConfig:
     sizes = {"num_key_value_heads": mixer.kv_heads if isinstance(mixer, AttentionSpec) else mixer.heads}
     if isinstance(mixer, AttentionSpec) and type(architecture).model_fields["head_dim"].default:
         sizes["head_dim"] = mixer.head_dim
+    # Predictors are mixtures, and readers go by a layer's number to tell what it is.
+    if getattr(architecture, _PREDICTORS, 0) and all(
+        isinstance(block.feed_forward, MlpSpec) for block in architecture.spec().blocks
+    ):
+        sizes["first_k_dense_replace"] = architecture.num_hidden_layers
     return {
         **architecture.model_dump(exclude=derived),
         **sizes,
@@ -105,7 +128,7 @@ def write_architecture(architecture: Family) -> HfConfig:
     }
 
 
-def first_layers(architecture: Family, layers: int) -> Family:
+def _first_layers(architecture: Family, layers: int) -> Family:
     if layers > architecture.num_hidden_layers:
         raise InputError(f"model.layers is {layers}, but the model has only {architecture.num_hidden_layers}.")
     update: HfConfig = {"num_hidden_layers": layers}
@@ -127,12 +150,25 @@ def _check_overrides_reach(architecture: Family, overrides: Mapping[str, Any], p
         raise InputError(f"model.config.{_PREDICTORS} needs model.mtp=true.")
     if overrides.keys() & {"n_group", "topk_group"} and getattr(architecture, "topk_method", None) == "greedy":
         raise InputError("Groups of experts need model.config.topk_method=group_limited_greedy.")
-    if overrides.get("sliding_window"):
-        mixers = (block.mixer for block in architecture.spec().blocks)
-        if not any(isinstance(mixer, AttentionSpec) and mixer.window for mixer in mixers):
-            keys = ("use_sliding_window", "max_window_layers", "layer_types")
-            switches = ", ".join(key for key in keys if key in type(architecture).model_fields)
-            raise InputError(f"model.config.sliding_window reaches no layer. These decide which it does: {switches}.")
+    depth = architecture.num_hidden_layers
+    if "mlp_only_layers" in overrides and max(getattr(architecture, "mlp_only_layers", None) or [0]) >= depth:
+        raise InputError(f"model.config.mlp_only_layers names a layer past the last, which is {depth - 1}.")
+
+    spec, fields = architecture.spec(), type(architecture).model_fields
+    blocks = spec.blocks + spec.predictors
+    idle: dict[str, str] = {}  # a key that would do nothing -> why
+    if not any(isinstance(block.mixer, AttentionSpec) and block.mixer.window for block in blocks):
+        switches = ", ".join(key for key in (*_WINDOW_KEYS, "max_window_layers", "layer_types") if key in fields)
+        asking = [key for key in _WINDOW_KEYS if overrides.get(key)]  # false or null turns windows off
+        idle |= dict.fromkeys(asking, f"none has a window. These decide which do: {switches}")
+    kinds = {type(block.feed_forward) for block in blocks}
+    if "moe_intermediate_size" in fields and MlpSpec not in kinds:
+        idle["intermediate_size"] = "none is dense. An expert's width is moe_intermediate_size"
+    if MoeSpec not in kinds:
+        idle |= dict.fromkeys(_MIXTURE_KEYS, "none is a mixture of experts")
+    for key, why in idle.items():
+        if key in overrides:
+            raise InputError(f"model.config.{key} reaches no layer: of the model's {depth}, {why}.")
 
 
 def _rope(config: Mapping[str, Any], inherited: HfConfig, where: str) -> HfConfig:
