@@ -67,6 +67,19 @@ def test_indices_have_transformer_engines_map_and_come_back_unmerged_without_pro
     assert torch.equal(te.moe_unpermute(rows, row_id_map, map_type="index"), x.repeat(3, 1))
 
 
+@pytest.mark.parametrize(("count", "kept"), [(3, [1, 2, 2]), (-1, [1, 2, 2, 0, 0, 0]), (2, [1, 2])])
+def test_an_index_of_minus_one_goes_to_no_expert(count, kept):
+    x = torch.tensor([1.0, 2.0, 3.0], device=DEVICE)[:, None].repeat(1, WIDTH).requires_grad_()
+    indices = torch.tensor([[0, -1], [1, 0], [-1, -1]], dtype=torch.int32, device=DEVICE)
+    rows, row_id_map = te.moe_permute(x, indices, count, map_type="index")
+    merged = te.moe_unpermute(rows, row_id_map, x.new_ones(3, 2), map_type="index")
+    merged.sum().backward()
+    assert rows[:, 0].tolist() == kept
+    assert x.grad[:, 0].tolist() == [1, kept.count(2), 0] and merged[:, 0].tolist() == [1, 2 * kept.count(2), 0]
+    with pytest.raises(ValueError, match="needs map_type='mask'"):
+        te.moe_permute(x, indices >= 0, map_type="index")
+
+
 @pytest.mark.parametrize(("map_type", "tokens"), [("mask", 0), ("mask", 3), ("index", 0)])
 def test_no_rows(map_type, tokens):
     x, probs = randn(tokens, WIDTH).requires_grad_(), randn(tokens, 2).requires_grad_()

@@ -22,6 +22,7 @@ def moe_permute(
     """The rows of `inp` by expert and then by token, and the map for `moe_unpermute`.
 
     Rows past `num_out_tokens` are dropped. Without it a mask is counted on the host, which waits for the device.
+    An index of -1 goes to no expert.
     """
     check_choice("map_type", map_type, _MAP_TYPES)
     rows, dispatch = _permute(inp, routing_map, int(num_out_tokens), map_type)
@@ -71,20 +72,22 @@ def _permute(inp: Tensor, routing_map: Tensor, rows: int, map_type: str) -> tupl
             f"routing_map must be a matrix of integers with a row for each of the {inp.shape[0]} tokens, "
             f"not {routing_map.dtype} of shape {tuple(routing_map.shape)}"
         )
+    if map_type == "index" and routing_map.dtype == torch.bool:
+        raise ArgumentError("routing_map is a mask of booleans, so it needs map_type='mask'")
     if (most := routing_map.numel()) >= 2**31:
         raise ArgumentError(f"routing_map has {most:,} entries, too many for an int32 row_id_map")
     if rows > most:
         raise ArgumentError(f"num_out_tokens is {rows}, but routing_map has only {most} entries")
     if map_type == "index":
         order = routing_map.flatten().argsort(stable=True)
-        ranks = torch.arange(most, dtype=torch.int32, device=inp.device)
-        dispatch = _dispatch(
-            torch.empty_like(ranks).scatter_(0, order, ranks).view_as(routing_map), max(rows, 0) or most
-        )
-        return gather(inp, dispatch, "auto"), dispatch
-    chosen_ET = routing_map.T != 0
-    places_ET = chosen_ET.flatten().cumsum(0, dtype=torch.int32).view_as(chosen_ET) * chosen_ET - 1
-    dispatch = _dispatch(places_ET.T, int(chosen_ET.sum()) if rows < 0 else rows)
+        # Negative indices sort first, and get no row.
+        ranks = (routing_map.flatten()[order] >= 0).cumsum(0, dtype=torch.int32) - 1
+        places_TK = torch.empty_like(ranks).scatter_(0, order, ranks).view_as(routing_map)
+        dispatch = _dispatch(places_TK, max(rows, 0) or most)
+    else:
+        chosen_ET = routing_map.T != 0
+        places_ET = chosen_ET.flatten().cumsum(0, dtype=torch.int32).view_as(chosen_ET) * chosen_ET - 1
+        dispatch = _dispatch(places_ET.T, int(chosen_ET.sum()) if rows < 0 else rows)
     return gather(inp, dispatch, "auto").masked_fill(_spare(dispatch)[:, None], 0), dispatch
 
 
