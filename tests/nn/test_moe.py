@@ -154,6 +154,37 @@ def test_a_nan_shows_in_its_own_token_alone(backend):
     assert mixture(GROUPED, backend)(x).isnan().any(1).nonzero().tolist() == [[3]]
 
 
+def test_fp64_tokens_meet_fp32_weights():
+    layer, given = mixture(BIASED, "reference"), tokens(9, dtype=torch.float64)
+    assert_close(results(layer, *given), expected(layer, *given, torch.ones(9, device=DEVICE)), 1e-6)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("recipe", "name"), [(None, "gate_up.weight"), (None, "down.weight"), ("fp8-delayed", "gate_up.bias")]
+)
+def test_frozen_parts_and_garbage_in_unrouted_rows_change_nothing_else(recipe, name, monkeypatch):
+    pretend(monkeypatch, "sm90")
+    spec, real = replace(BIASED, width=16), torch.arange(6) < 4
+    x, upstream = tokens(6, 16, torch.bfloat16)
+    wanted = results(mixture(spec, "triton", 16, (recipe, recipe)), x, upstream, real)
+    x[4:] = upstream[4:] = torch.nan
+    layer = mixture(spec, "triton", 16, (recipe, recipe)).requires_grad_(False)
+    learner = layer.get_parameter(name).requires_grad_()
+    out = layer(x, real)
+    out.backward(upstream)
+    assert torch.equal(out, wanted["out"]) and torch.equal(learner.grad, wanted[name])
+
+
+@pytest.mark.kernel
+def test_the_fused_experts_compile_as_one_graph(monkeypatch):
+    pretend(monkeypatch, "sm90")
+    eager, compiled = (mixture(replace(BIASED, width=16), "triton", 16) for _ in range(2))
+    compiled.compile(fullgraph=True, backend="aot_eager")
+    given = *tokens(6, 16, torch.bfloat16), torch.arange(6) < 4
+    assert_close(results(compiled, *given), results(eager, *given), 1e-6)
+
+
 @pytest.mark.kernel
 def test_accumulating_in_fp32_equals_one_large_batch(monkeypatch):
     if DEVICE == "cpu":

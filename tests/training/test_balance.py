@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import runs
+from support.chips import pretend
 from support.mixtures import EXPERTS, MTP, TOP_K, batches, deepseek
 from support.tape import record_on_tape
 from torch.nn.functional import cross_entropy
@@ -11,6 +12,7 @@ from halfstep.models.decoder import Decoder
 from halfstep.nn.graphs.recorder import Recorder
 from halfstep.nn.mixer import Documents
 from halfstep.nn.moe import Router
+from halfstep.ops import backends
 from halfstep.runs.resolve import resolve
 from halfstep.training.step import Moment, Trainer
 
@@ -97,6 +99,19 @@ def test_losses_gradients_and_load_are_those_of_the_definitions(family, micro_ba
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=2e-6)
     assert launched.load.read() == loads
     assert record["expert_imbalance"] == pytest.approx(max(max(one) / sum(one) * EXPERTS for one in loads.values()))
+
+
+@pytest.mark.kernel
+def test_on_the_fused_path_recomputed_micro_batches_add_up_to_one_large_batch(monkeypatch):
+    pretend(monkeypatch, "sm90")
+    trainer = trainer_of(*deepseek(num_hidden_layers=1), *ALL_LOSSES[1:3], "train.recompute=selective")
+    mixture = trainer.model.get_submodule("blocks.0.feed_forward")
+    mixture.backend = mixture.router.backend = "triton"
+    _, expected, loads = plain_step(trainer)
+    backends.forget()
+    launched, gradients = step_with_gradients(trainer, 2)
+    assert backends.used["experts' swiglu"] == {"triton"} and launched.load.read() == loads
+    torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=2e-6)
 
 
 def test_a_bias_moves_once_a_step_against_the_load():
