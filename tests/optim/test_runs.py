@@ -1,4 +1,5 @@
 import pytest
+import torch
 from support import runs
 
 from halfstep.runs.resolve import resolve
@@ -18,9 +19,25 @@ def test_muon_with_qk_clip_learns_and_neither_a_resume_nor_the_monitor_changes_i
     assert records[-1]["loss"] < records[0]["loss"] and records[0]["max_logit"] > 0.02
     with runs.stopping_after(2):
         runs.train(*MUON, "log.numerics_every=1")
-    assert "optim.name was muon, and is now adamw" in runs.refusal("train", *runs.words())
     runs.train(*MUON)
     runs.assert_same_run("whole", "run")
+
+
+@pytest.mark.parametrize(("first", "second"), [("muon", "adamw"), ("adamw", "muon")])
+def test_another_optimizer_resumes_from_the_weights_with_fresh_moments_and_says_so(first, second):
+    with runs.stopping_after(2):
+        runs.train(f"optim.name={first}")
+    saved = runs.tensors()
+
+    def check_start(trainer):
+        torch.testing.assert_close(trainer.model.weights(), saved, rtol=0, atol=0)
+        assert not any(one.any() for one in trainer.optimizer.state.values())
+
+    with runs.before_steps([3], check_start), runs.stopping_after(3):
+        notes = runs.train(f"optim.name={second}")["notes"]
+    assert any(f"optim.name from {first} to {second}. The new optimizer starts afresh" in note for note in notes)
+    assert not any("afresh" in note for note in runs.train(f"optim.name={second}")["notes"])
+    assert runs.tensors(file="optimizer")["updates"] == 2
 
 
 @pytest.mark.parametrize(

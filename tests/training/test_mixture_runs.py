@@ -72,6 +72,10 @@ def test_forced_routing_is_flagged_everywhere(capsys):
         assert summary["moe"]["force_balance"] is forced
         assert ("moe.force_balance" in capsys.readouterr().out) is forced
         assert ("forced routing" in Path(f"run-{forced}/report.html").read_text()) is forced
+    for steps in (2, 3):  # steps that are free do not clear those that were not
+        assert runs.train(*TINY, f"train.steps={steps}", "run.dir=run-True")["moe"]["force_balance"] is True
+    ignored = runs.cli("eval", "run-False", "text.jsonl", "moe.force_balance=true").err
+    assert "moe.force_balance is not used" in ignored and "overrides the routers" not in ignored
 
 
 def test_check_shows_the_familys_defaults_and_the_active_parameters():

@@ -75,19 +75,21 @@ class Resolved:
         decay = {"optim.decay_steps": schedule.decay} if schedule.shape == "wsd" and schedule.decay else {}
         return {**values, **decay, "optim.min_lr": schedule.floor, "model.init_std": self.model.spec.init_std}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, training: bool = True) -> Iterator[str]:
         """What is allowed, and probably not meant."""
         config, schedule = self.config, self.schedule
         if config.data.seq_len > self.model.spec.max_positions:
             yield f"data.seq_len ({config.data.seq_len}) is beyond the model's limit, {self.model.spec.max_positions}."
+        if config.model.init_std and self.model.loads_weights:
+            yield "model.init_std is not used, because the weights are loaded. Set model.weights=random to use it."
+        if not training:
+            return
         if schedule.warmup > schedule.steps:
             yield f"optim.warmup_steps ({schedule.warmup}) is beyond train.steps, so optim.lr is never reached."
         if (config.optim.decay_steps or 0) > schedule.decay:
             yield f"optim.decay_steps is cut to the {schedule.decay} steps that follow warm-up."
         if config.optim.min_lr is not None and schedule.shape == "constant":
             yield "optim.min_lr is not used, because optim.schedule is constant."
-        if config.model.init_std and self.model.loads_weights:
-            yield "model.init_std is not used, because the weights are loaded. Set model.weights=random to use it."
         if config.moe.force_balance:
             yield "moe.force_balance overrides the routers: the speed is a best case, and the model is of no use."
 

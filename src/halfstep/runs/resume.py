@@ -9,7 +9,7 @@ from halfstep.spec.architecture import read_architecture, write_architecture
 from halfstep.spec.config import Config
 from halfstep.spec.recipe import flatten
 
-_FIXED = ("data.seq_len", "train.global_batch", "run.seed", "optim.name")
+_FIXED = ("data.seq_len", "train.global_batch", "run.seed")
 _STREAM = ("data.train", "data.mock", "data.tokenizer", "data.valid", "data.valid_fraction", "data.mask_eod")
 
 
@@ -25,6 +25,8 @@ def describe_run(run: Resolved, data_fingerprint: str, resumed: Checkpoint | Non
         "generation_config": run.model.generation_config,
         "initial_weights": start,
         "data": data_fingerprint,
+        # The weights, and the summary's median speed, bear the mark of earlier steps too.
+        "forced_routing": run.moe.force_balance or bool(resumed and resumed.manifest.get("forced_routing")),
     }
 
 
@@ -40,7 +42,13 @@ def check_resume(run: Resolved, checkpoint: Checkpoint) -> list[str]:
         )
     if checkpoint.step > run.config.train.steps:
         raise _refusal(checkpoint, f"it is already past train.steps ({run.config.train.steps})")
-    return [f"Changed since the checkpoint: {changes}."] if (changes := _changes(before, now, ("",))) else []
+    afresh = "" if same_optimizer(run, checkpoint) else " The new optimizer starts afresh, with its moments at zero."
+    return [f"Changed since the checkpoint: {changes}.{afresh}"] if (changes := _changes(before, now, ("",))) else []
+
+
+def same_optimizer(run: Resolved, checkpoint: Checkpoint) -> bool:
+    """If not, none of its state carries over: one count of updates corrects the bias of all Adam's moments."""
+    return bool(_config_of(checkpoint, run)["optim.name"] == run.config.optim.name)
 
 
 def check_same_data(run: Resolved, data_fingerprint: str, checkpoint: Checkpoint) -> None:

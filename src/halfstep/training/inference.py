@@ -44,7 +44,7 @@ def score(run: Resolved) -> dict[str, Any]:
     """The token-mean loss on `data.valid`."""
     data = run.config.data
     dataset = open_dataset(data, run.tokenizer, run.model.spec.vocab_size, show_progress=True, valid_key="DATA")
-    for note in (*run.warnings(), *dataset.notes):
+    for note in (*run.warnings(training=False), *dataset.notes):
         say(note)
     rows = min(run.micro_batch, -(-dataset.valid_pairs // data.seq_len))
     with _model(run, f"Lower train.micro_batch (now {rows}) or data.seq_len (now {data.seq_len}).") as model:

@@ -92,7 +92,7 @@ def _train(
     precision = _describe_precision(run, trainer)
     _introduce(run, trainer, dataset, folder, done, precision, notes)
     description = resume.describe_run(run, dataset.fingerprint, resumed)
-    device = trainer.model.device
+    device, moe = trainer.model.device, run.moe._replace(force_balance=description["forced_routing"])
     manifest = software_manifest() | hardware.manifest(device)
 
     with MetricsLog(folder, done) as metrics:
@@ -100,7 +100,7 @@ def _train(
         def write_summary(status: str, **more: str) -> None:
             figures = {**summarize(metrics.records), "peak_memory_gib": hardware.peak_memory_gib(device)}
             figures |= {**count_parameters(run), "precision": precision}
-            figures |= {"moe": run.moe._asdict()} if run.routers else {}
+            figures |= {"moe": moe._asdict()} if run.routers else {}
             folder.write_summary(
                 {"status": status, **more, **figures, **backends.record(), "notes": notes, "manifest": manifest}
             )

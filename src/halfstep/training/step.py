@@ -19,6 +19,7 @@ from halfstep.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoint
 from halfstep.runs.experts import load_figures
 from halfstep.runs.metrics import Record
 from halfstep.runs.resolve import Resolved
+from halfstep.runs.resume import same_optimizer
 from halfstep.spec.counts import peak_tflops, training_flops
 from halfstep.training.balance import Balancer, Load
 from halfstep.training.graphs import StepGraphs, check_capturable
@@ -91,7 +92,7 @@ class Trainer:
             self.quantization.restore(resumed)
         copies, deoscillator = self.model.stage(), self.quantization.deoscillator
         self.optimizer = build_optimizer(self.model, copies, config.optim, config.run.kernels, deoscillator)
-        if resumed:
+        if resumed and same_optimizer(run, resumed):
             checkpoint.restore(self.optimizer.state, resumed.path / OPTIMIZER)
         self._schedule, self._seed = run.schedule, config.run.seed
         self.losses = Losses(self.model, run)
