@@ -4,7 +4,7 @@ python benchmarks/real_text.py FOLDER data.train=TEXT data.tokenizer=TOKENIZER [
 
 Each run has a folder in FOLDER, and one that is complete is not repeated. The recipes share the seed, and so the
 initial weights and the data order, of the first BF16 run. `reference` repeats its first 20 steps in plain PyTorch.
-The `moe` runs train `small-moe` for half as long: in BF16, in FP8 and with Muon.
+The `moe` runs train `small-moe` for 400 steps: in BF16, in FP8 and with Muon.
 """
 
 import argparse
@@ -23,7 +23,7 @@ SEEDS = {f"bf16-{seed}": [f"run.seed={seed}"] for seed in range(3)}
 RUNS = SEEDS | {name: [f"precision.recipe={name}"] for name in RECIPES}
 RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2"]
 RUNS["reference"] += ["train.cuda_graph=false"]
-MOE = ["model.source=small-moe", "train.steps=640"]
+MOE = ["model.source=small-moe", "train.steps=400", "train.eval_every=100"]
 MIXTURES = {"moe": MOE, "moe-fp8": [*MOE, "precision.recipe=fp8-current"], "moe-muon": [*MOE, "optim.name=muon"]}
 
 
