@@ -23,7 +23,7 @@ from halfstep.ops.matmul.kernel_tile import factors, plan_for
 
 # An index takes half of the stages.
 TILINGS = {
-    "plain": Tiling(256, 8, 4, 128, False, prefetch=64),
+    "plain": Tiling(256, 8, 4, 128, True, prefetch=64),
     "promoted": Tiling(128, 8, 6, 128, True, prefetch=128),
     "block scales": Tiling(128, 8, 4, 128, False, prefetch=64),
     "left gathered": Tiling(256, 8, 7, 128, False),

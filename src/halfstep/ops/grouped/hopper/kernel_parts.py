@@ -26,9 +26,6 @@ class Tiling(NamedTuple):
     strip: int  # 16-bit columns that leave together
     persistent: bool  # a program stays on its processor, and loads for its next tile while this one leaves
     prefetch: int = 0  # lines of a gradient's total that each step brings into L2
-    rows: int = SLOT
-    band: int = 4
-    relocate: bool = True
 
 
 @triton.jit
@@ -70,7 +67,7 @@ def _describable(x: Tensor) -> bool:
 def tuned(tilings: dict[str, Tiling], kind: str, plan: Plan, depth: int = 0) -> tuple[Tiling, Plan]:
     """FP8 sums that move into FP32 after each step need a second accumulator, and so narrower tiles."""
     tiling = tilings["block scales" if plan.scaling == "block" else "promoted" if plan.promotes else kind]
-    plan = replace(plan, rows=tiling.rows, columns=tiling.columns, warps=tiling.warps, stages=tiling.stages)
+    plan = replace(plan, rows=SLOT, columns=tiling.columns, warps=tiling.warps, stages=tiling.stages)
     return tiling, replace(plan, ragged=depth % plan.depth != 0)
 
 

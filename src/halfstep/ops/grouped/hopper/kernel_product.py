@@ -38,8 +38,8 @@ TILINGS = {
 
 
 @triton.jit
-def _locate(tile, Slots, slots, columns, BAND: tl.constexpr, PLAN: tl.constexpr):
-    top, side = tile_corner(tile, slots * _SLOT, columns, _SLOT, PLAN.columns, BAND)
+def _locate(tile, Slots, slots, columns, PLAN: tl.constexpr):
+    top, side = tile_corner(tile, slots * _SLOT, columns, _SLOT, PLAN.columns, 8)
     Slot = Slots + top // _SLOT * 3
     return top, side, tl.load(Slot), tl.load(Slot + 1), tl.load(Slot + 2)
 
@@ -82,7 +82,7 @@ def _grouped_hopper_product(
     Right, RightScales, RightFactors, right_scale_stride, right_scale_step, right_scale_leap,
     Slots, FirstSlots, Bounds, Bias, Out, Rest, Other, Weights, Dots, rows, columns, depth, groups,
     IN_SLOTS: tl.constexpr, TURNED: tl.constexpr, ACTIVATION: tl.constexpr,
-    BAND: tl.constexpr, RELOCATE: tl.constexpr, STRIP: tl.constexpr, FLATTEN: tl.constexpr, PLAN: tl.constexpr,
+    STRIP: tl.constexpr, FLATTEN: tl.constexpr, PLAN: tl.constexpr,
 ):  # fmt: skip
     """With an activation, `Other` takes its output; or, with `Dots`, holds its input, whose gradient `Out` takes.
 
@@ -91,9 +91,8 @@ def _grouped_hopper_product(
     if Rest is not None:
         _clear_rest(Rest, tl.load(Bounds + groups), rows, columns, 2048)
     slots, within, place = tl.load(FirstSlots + groups), tl.arange(0, _SLOT), tl.arange(0, PLAN.depth)[None, :]
-    finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the next tile's loads run ahead
     for tile in tl.range(tl.program_id(0), slots * tl.cdiv(columns, PLAN.columns), tl.num_programs(0), flatten=FLATTEN):
-        top, side, first, count, group = _locate(tile, Slots, slots, columns, BAND, PLAN)
+        top, side, first, count, group = _locate(tile, Slots, slots, columns, PLAN)
         if Index is not None:
             Rows = Left + tl.load(Index + first + within, within < count, 0).to(tl.int64)[:, None] * depth
         LeftBlocks = LeftScales + (top + within).to(tl.int64) * left_scale_stride
@@ -116,9 +115,6 @@ def _grouped_hopper_product(
                 right = Right.load([group, side, done]).reshape(PLAN.columns, PLAN.depth).T
             total = multiply(total, left, right, LeftBlocks, left_scale_step, RightBlocks, right_scale_step, step, PLAN)
 
-        finished += tl.num_programs(0)
-        if RELOCATE:
-            top, side, first, count, group = _locate(finished, Slots, slots, columns, BAND, PLAN)
         column, group = (side + tl.arange(0, PLAN.columns)) % columns, group.to(tl.int64)
         if PLAN.scaling != "" and PLAN.scaling != "block":
             left_leap = 0 if PLAN.scaling == "row" else left_scale_step
@@ -160,7 +156,7 @@ def product(
         split.slots, split.first_slots, split.bounds, None if bias is None else bias.contiguous(),
         create_ragged_descriptor(out, [SLOT, strip]), None if activation else out, other, weights, dots,
         rows, columns, left.depth, len(stack), left.scheme is not None, turned, activation,
-        tiling.band, tiling.relocate, strip, tiling.persistent, plan, **plan.options,
+        strip, tiling.persistent, plan, **plan.options,
     )  # fmt: skip
 
 
