@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import InputError
+from halfstep.ops.quantize.quantized import Quantized
+from halfstep.spec.formats import SCHEMES
 
 _FP8_BLOCK = 128
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # The endings of the elements' name, and of the scales'.
 _SUFFIXES = {"fp8": ("", "_scale_inv"), "mxfp4": ("_blocks", "_scales")}
 
@@ -59,12 +60,11 @@ class Dequantized(Mapping[str, Tensor]):
         if blocks.dtype != torch.uint8 or blocks.dim() != 4 or blocks.shape[-1] != 16:
             raise self._misfit(name, blocks, "MXFP4 needs torch.uint8 of shape (experts, outputs, inputs / 32, 16)")
         exponents = self._scales(scales_name, tuple(blocks.shape[:-1]), (torch.uint8,))
-        levels = torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=blocks.device)
-        pairs = torch.cartesian_prod(levels, levels).flip(1)  # by byte
-        values = blocks.new_empty((*blocks.shape, 2), dtype=torch.bfloat16)
+        inputs = 32 * blocks.shape[2]
+        values = blocks.new_empty((*blocks.shape[:2], inputs), dtype=torch.bfloat16)
         for expert, codes, exponent in zip(values, blocks, exponents, strict=True):
-            expert.copy_(pairs[codes.int()] * (exponent.float() - 127).exp2()[..., None, None])
-        return values.flatten(2).mT
+            expert.copy_(Quantized(codes.flatten(1), exponent, None, SCHEMES["mxfp4"], inputs).dequantize())
+        return values.mT
 
     def _scales(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         if name not in self._stored:

@@ -102,7 +102,7 @@ class MixtureOfExperts(nn.Module):
         dispatch = sort_by_expert(routing.experts, up.groups)
         rest_TD = None if self.shared is None else self.shared(x_TD)
         if down.bias is not None:
-            biases_TD = (routing.spread(up.groups) @ down.bias.to(routing.weights.dtype)).to(x_TD.dtype)
+            biases_TD = (routing.spread() @ down.bias.to(routing.weights.dtype)).to(x_TD.dtype)
             rest_TD = biases_TD if rest_TD is None else rest_TD + biases_TD
         shared = x_TD, dispatch, routing.weights, self.spec.activation, rest_TD, self.backend
         unwatched = runs_only(up, GroupedLinear) and runs_only(down, _Down)

@@ -19,10 +19,6 @@ class AttentionSpec:
     qk_norm: bool = False
     sinks: bool = False  # a learned logit for each head, which takes weight and gives nothing
 
-    @property
-    def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
-
 
 @dataclass(frozen=True)
 class LatentSpec:

@@ -8,6 +8,7 @@ from torch import Tensor
 from halfstep.ops import backends
 from halfstep.ops.library import kernel_op
 from halfstep.ops.modes import first_order
+from halfstep.ops.quantize.groups import SLOT
 
 _KERNEL = "halfstep.ops.moe.kernel_dispatch"
 
@@ -22,7 +23,7 @@ class Dispatch(NamedTuple):
 
 
 def sort_by_expert(experts_TK: Tensor, experts: int) -> Dispatch:
-    if experts_TK.numel() >= 2**31 - 128 * experts:
+    if experts_TK.numel() >= 2**31 - SLOT * experts:
         raise ValueError(f"{experts_TK.numel():,} assignments are too many for one call, whose rows are int32")
     # A radix sort makes one pass for each byte of its keys.
     keys = experts_TK.flatten().to(torch.uint8 if experts < 256 else torch.int16 if experts < 2**15 else torch.int32)

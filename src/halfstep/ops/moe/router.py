@@ -19,9 +19,10 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, K]; 0 where there is no expert
     scores: Tensor  # [T, E]
 
-    def spread(self, experts: int) -> Tensor:
+    def spread(self) -> Tensor:
         """The weights as `[T, E]`."""
-        zeros = self.weights.new_zeros(self.weights.shape[0], experts + 1)
+        tokens, experts = self.scores.shape
+        zeros = self.weights.new_zeros(tokens, experts + 1)
         return zeros.scatter_add(1, self.experts.long(), self.weights)[:, :-1]
 
 

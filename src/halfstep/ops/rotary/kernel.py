@@ -32,7 +32,7 @@ def _store_halves(At, first, second, mask, HALF: tl.constexpr):
 
 
 @triton.jit
-def _angles(Cos, Sin, token, HALF: tl.constexpr, BLOCK: tl.constexpr):
+def load_angles(Cos, Sin, token, HALF: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)[None, :]
     at = token * HALF + column
     return tl.load(Cos + at, column < HALF, 0.0).to(tl.float32), tl.load(Sin + at, column < HALF, 0.0).to(tl.float32)
@@ -54,7 +54,7 @@ def _rope_forward(
     at, at_q, at_kv, is_q, is_k, is_v = _slots(HEADS, KV_HEADS, HALF, SLOTS, BLOCK)
     token = tl.program_id(0).to(tl.int64)
     first, second = _load_halves(X + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + at, is_q | is_k | is_v, HALF)
-    cos, sin = _angles(Cos, Sin, token, HALF, BLOCK)
+    cos, sin = load_angles(Cos, Sin, token, HALF, BLOCK)
     if KV_HEADS:
         _store_halves(V + token * KV_HEADS * 2 * HALF + at_kv, first, second, is_v, HALF)
     if Weights is not None:
@@ -84,7 +84,7 @@ def _rope_backward(
             k_first, k_second = _load_halves(GradK + kv, is_k, HALF)
             v_first, v_second = _load_halves(GradV + kv, is_v, HALF)
             first, second = first + k_first, second + k_second
-        cos, sin = _angles(Cos, Sin, token, HALF, BLOCK)
+        cos, sin = load_angles(Cos, Sin, token, HALF, BLOCK)
         first, second = first * cos + second * sin, second * cos - first * sin
         if Weights is not None:
             x_first, x_second = _load_halves(X + fused, is_q | is_k, HALF)

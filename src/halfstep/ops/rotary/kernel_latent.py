@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from halfstep.ops.rotary.kernel import load_angles
+
 
 @triton.jit
 def _copy(From, To, rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -41,20 +43,13 @@ def _store_pairs(Row, first, second, rows, HALF: tl.constexpr, PAIRS: tl.constex
 
 
 @triton.jit
-def _angles(Cos, Sin, token, HALF: tl.constexpr, PAIRS: tl.constexpr):
-    column = tl.arange(0, PAIRS)[None, :]
-    at = token * HALF + column
-    return tl.load(Cos + at, column < HALF, 0.0).to(tl.float32), tl.load(Sin + at, column < HALF, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _latent_forward(
     RawQ, KV, Shared, Cos, Sin, Q, K, shared_stride,
     HEADS: tl.constexpr, PLAIN: tl.constexpr, HALF: tl.constexpr, VALUE: tl.constexpr, INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     token, alone = tl.program_id(0).to(tl.int64), tl.zeros((1, 1), tl.int32)
-    cos, sin = _angles(Cos, Sin, token, HALF, PAIRS)
+    cos, sin = load_angles(Cos, Sin, token, HALF, PAIRS)
     k_first, k_second = _load_pairs(Shared + token * shared_stride + alone, alone == 0, HALF, PAIRS, INTERLEAVED)
     k_first, k_second = k_first * cos - k_second * sin, k_second * cos + k_first * sin
     for start in range(0, HEADS, ROWS):
@@ -75,7 +70,7 @@ def _latent_backward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     token, alone = tl.program_id(0).to(tl.int64), tl.zeros((1, 1), tl.int32)
-    cos, sin = _angles(Cos, Sin, token, HALF, PAIRS)
+    cos, sin = load_angles(Cos, Sin, token, HALF, PAIRS)
     sum_first, sum_second = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
     for start in range(0, HEADS, ROWS):
         head = start + tl.arange(0, ROWS)[:, None]

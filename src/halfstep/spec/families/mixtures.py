@@ -1,5 +1,6 @@
 """Mixtral, Qwen3-MoE and GPT-OSS: mixtures of experts with standard attention."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -17,8 +18,8 @@ _AUX_LOSS_COEF = 0.001
 class Mixture(Family):
     num_experts_per_tok: PositiveInt
 
-    def router(self) -> RouterSpec:
-        raise NotImplementedError
+    @abstractmethod
+    def router(self) -> RouterSpec: ...
 
     @model_validator(mode="after")
     def _choices_fit(self) -> Self:
