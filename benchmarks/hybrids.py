@@ -1,13 +1,14 @@
 """Trains a proxy of each hybrid and sparse-attention family on real text, and times transformers on the same rows.
 
-python benchmarks/hybrids.py --data TEXT --tokenizer TOKENIZER [--only NAME ...] [--no-peer] [--plan] [--tiny]
+python benchmarks/hybrids.py --data TEXT --tokenizer TOKENIZER [key=value ...] [--only NAME ...] [--no-peer] [--plan]
 
 A proxy has the released widths and heads, a block of each kind, a few experts, and the tokenizer's vocabulary. Give one
 long document, such as a .txt file: selection drops keys only past 2,048 tokens, and transformers reads a row as one.
 
-transformers has FP32 weights, BF16 autocast and fused AdamW, and calls fla-core and mamba-ssm if they are installed. It
-gets the fastest attention, experts and micro-batch that run, and recomputes only if nothing else fits. It has no
-Zebra-Llama, and no memory for `deepseek-v4-131k`. Each side has a process of its own, which ends at `--limit` seconds.
+transformers has FP32 weights, BF16 autocast and fused AdamW. It runs its own recurrences, or with `--peer-fla` those of
+fla-core, which first tune for minutes. It gets the fastest attention, experts and micro-batch that run, and recomputes
+only if nothing else fits. It has no Zebra-Llama, and no memory for `deepseek-v4-131k`. Each side has a process of its
+own, which ends at `--limit` seconds.
 `--plan` only says whether our side fits an H100. `--tiny` shrinks everything, to try this script on a CPU.
 """
 
@@ -98,7 +99,8 @@ def config_of(name: str, given: argparse.Namespace, folder: Path) -> Config:
     settings += [f"data.train={given.data}", f"data.tokenizer={given.tokenizer}", "data.valid_fraction=0"]
     settings += [f"data.seq_len={length}", f"train.global_batch={rows}", "train.micro_batch=auto"]
     settings += [f"train.steps={steps}", "train.eval_every=0", "checkpoint.every=0", f"run.dir={folder / 'run'}"]
-    return halfstep.load_config("pretrain", [*settings, f"run.device={_device(given)}", *proxy.settings])
+    settings += [f"run.device={_device(given)}", *proxy.settings]
+    return halfstep.load_config("pretrain", [*settings, *given.overrides])
 
 
 def _device(given: argparse.Namespace) -> str:
@@ -134,8 +136,8 @@ class Setting(NamedTuple):
 
 
 class Peer:
-    def __init__(self, config: Config, device: str) -> None:
-        if device == "cpu":  # transformers would call its kernels even there
+    def __init__(self, config: Config, device: str, with_fla: bool) -> None:
+        if not with_fla:
             sys.modules["fla"] = None  # type: ignore[assignment]
         import transformers
 
@@ -194,15 +196,17 @@ class Peer:
             model.set_experts_implementation(setting.experts)
         if setting.recompute:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        (tokens, labels), *rest = self.steps
+        (tokens, labels), first, second = self.steps
         self._step(tokens[: setting.rows], labels[: setting.rows], setting.rows)
-        seconds = min(self._step(*step, setting.rows) for step in rest)
+        seconds = self._step(*first, setting.rows)
+        if seconds < 1:  # too short to trust alone
+            seconds = min(seconds, self._step(*second, setting.rows))
         return tokens.numel() / seconds, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0
 
 
-def peer(config: Config, device: str, out: Path) -> None:
+def peer(config: Config, device: str, with_fla: bool, out: Path) -> None:
     """Changes one setting at a time. `out` always has the best so far, in case time runs out."""
-    model, found, notes = Peer(config, device), dict[Setting, tuple[float, float]](), list[str]()
+    model, found, notes = Peer(config, device, with_fla), dict[Setting, tuple[float, float]](), list[str]()
 
     def attempt(setting: Setting) -> None:
         try:
@@ -252,12 +256,13 @@ def apart(name: str, side: str, given: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="*")
     parser.add_argument("--data", required=True)
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--only", nargs="+", choices=PROXIES, default=list(PROXIES))
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--limit", type=int, default=180)
-    for flag in ("--no-peer", "--plan", "--tiny"):
+    for flag in ("--no-peer", "--peer-fla", "--plan", "--tiny"):
         parser.add_argument(flag, action="store_true")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -267,7 +272,7 @@ def main() -> None:
         if side == "halfstep":
             out.write_text(json.dumps(ours(config)))
         else:
-            peer(config, _device(given), out)
+            peer(config, _device(given), given.peer_fla, out)
         return
     complete = True
     for name in given.only:

@@ -3,27 +3,27 @@
 python benchmarks/sparse_attention.py [--tokens 32768] [--only V3.2]
 
 The last queries are checked against the reference first. Choices are random, with a pull towards recent keys and
-the document's start. A dense contender that cannot run a shape is named, with its reason. Without a GPU, set
-TRITON_INTERPRET=1 and a few tokens: the checks run and nothing is timed.
+the document's start. Dense kernels for wide heads are poor, so the table also has the time that their products would
+take at the rate of a large GEMM. Those calls take seconds, and are timed once. Without a GPU, set TRITON_INTERPRET=1
+and a few tokens: the checks run and nothing is timed.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
-from timing import check, heading, race, row
+from timing import check, heading, mean_ms, race, row
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from halfstep.ops import attention
 from halfstep.ops.sparse import block_attention, indexed_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BLOCK, SAMPLE = 128, 96
+BLOCK, SAMPLE, GEMM_FLOPS = 128, 96, 700e12
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ CASES = [
     Case("DeepSeek-V4, 64 heads, window", 64, 512, 512, window=128),
     Case("MiniMax-M3", 64, 128, 128, chosen=16, kv_heads=4),
 ]
-UNABSORBED = Case("DeepSeek-V3.2", 128, 192, 128, kv_heads=128)
+UNABSORBED = Case("DeepSeek-V3.2 with a key for each head", 128, 192, 128, kv_heads=128)
 
 
 def leaf(*shape: int) -> Tensor:
@@ -111,56 +111,48 @@ def check_sample(case: Case, attend: Callable[..., Tensor], inputs: list[Tensor]
         check(*(x.detach() for x in pair), 1e-2, f"result {index} of {case.name}")
 
 
-def dense_contenders(tokens: int) -> Iterator[tuple[str, Callable[..., Tensor]]]:
-    def by_head(attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        return attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
-
-    def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = (
-            x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)
-        )  # its kernel for wide heads has no GQA
-        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-            return scaled_dot_product_attention(q, k, v, is_causal=True)
-
-    yield "ours", partial(attention, causal=True)
-    yield "SDPA", partial(by_head, sdpa)
-    if DEVICE == "cuda":
-        mask = torch.compile(create_block_mask)(lambda _, __, query, key: key <= query, None, None, tokens, tokens)
-        flex = torch.compile(flex_attention, dynamic=False)
-        yield "Flex", partial(by_head, partial(flex, block_mask=mask, enable_gqa=True))
+def sdpa(*inputs: Tensor) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    # Its kernel for wide heads has no GQA.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], True):
+        return scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def dense(case: Case, tokens: int, q: Tensor, grad: Tensor) -> dict[str, Callable[[], object]]:
-    inputs = [q.detach()[None].requires_grad_()]
-    inputs += [leaf(1, tokens, case.kv_heads, width) for width in (case.width, case.value_dim)]
-    runs: dict[str, Callable[[], object]] = {}
-    for name, attend in dense_contenders(tokens):
-        run = partial(both_passes, attend, inputs, grad[None])
-        try:
+@cache
+def dense_ms(tokens: int, heads: int, kv_heads: int, width: int, value_dim: int) -> dict[str, float]:
+    contenders = {"SDPA": sdpa} | ({"ours": partial(attention, causal=True)} if width <= 256 else {})
+
+    def runs(length: int) -> dict[str, Callable[[], object]]:
+        inputs = [leaf(1, length, *shape) for shape in ((heads, width), (kv_heads, width), (kv_heads, value_dim))]
+        grad = leaf(1, length, heads, value_dim).detach()
+        return {name: partial(both_passes, attend, inputs, grad) for name, attend in contenders.items()}
+
+    if width <= 256:
+        whole = runs(tokens)
+        for run in whole.values():
             run()
-            runs[f"{name}, {case.width}/{case.value_dim}"] = run
-        except (ValueError, RuntimeError) as error:
-            print(f"({name} cannot run {case.width}/{case.value_dim}: {str(error).strip().splitlines()[0][:120]})")
-    return runs
+        return race(whole, graphs=False)
+    runs(256)["SDPA"]()
+    return {"SDPA": mean_ms(runs(tokens)["SDPA"], 1)}
 
 
-def measure(case: Case, tokens: int, known: dict[tuple[int, ...], dict[str, float]]) -> None:
-    """Dense attention of 512 channels takes seconds, so a shape's times are kept in `known`."""
+def dense(case: Case, tokens: int) -> list[str]:
+    """The contenders' times, and the floor: two products forward and five backward, over half the pairs."""
+    times = dense_ms(tokens, case.heads, case.kv_heads, case.width, case.value_dim)
+    floor = tokens**2 * case.heads * (4 * case.width + 3 * case.value_dim) / GEMM_FLOPS * 1000
+    return ["; ".join(f"{name}: {ms:.0f}" for name, ms in times.items()), f"{floor:.0f}"]
+
+
+def sparse_ms(case: Case, tokens: int) -> list[str]:
     attend, inputs = sparse(case, tokens)
-    grad, shape = leaf(tokens, case.heads, case.value_dim).detach(), (case.heads, case.width, case.kv_heads)
+    grad = leaf(tokens, case.heads, case.value_dim).detach()
     check_sample(case, attend, inputs, grad)
-    runs = {} if shape in known else dense(case, tokens, inputs[0], grad)
-    if case.name == UNABSORBED.name and shape not in known:
-        runs |= dense(UNABSORBED, tokens, inputs[0][..., :192].contiguous(), grad[..., :128].contiguous())
     if DEVICE == "cpu":
-        row(case.name, "checked", "", "; ".join(runs))
-        return
+        return ["checked", ""]
     forward = partial(attend, "triton", slice(None))
-    runs |= {"both": partial(both_passes, forward, inputs, grad), "forward": partial(forward, *inputs)}
-    times = race(runs, graphs=False)
-    ours = [f"{times.pop(name):.1f}" for name in ("both", "forward")]
-    others = sorted(known.setdefault(shape, times).items(), key=lambda entry: entry[1])
-    row(case.name, *ours, "; ".join(f"{name}: {time:.0f}" for name, time in others))
+    runs = {"both": partial(both_passes, forward, inputs, grad), "forward": partial(forward, *inputs)}
+    return [f"{ms:.1f}" for ms in race(runs, graphs=False).values()]
 
 
 if __name__ == "__main__":
@@ -170,8 +162,10 @@ if __name__ == "__main__":
     parser.add_argument("--sparse-alone", action="store_true", help="leave out the dense contenders")
     options = parser.parse_args()
     torch.manual_seed(0)
-    heading("ms", "sparse", "its forward pass", "dense, fastest first")
-    dense_times = {(each.heads, each.width, each.kv_heads): {} for each in CASES if options.sparse_alone}
+    with_dense = DEVICE == "cuda" and not options.sparse_alone
+    heading("ms", "sparse", "its forward pass", "dense", "dense at a GEMM's rate")
     for each in CASES:
         if options.only in each.name:
-            measure(each, options.tokens, dense_times)
+            row(each.name, *sparse_ms(each, options.tokens), *(dense(each, options.tokens) if with_dense else ("", "")))
+    if with_dense and options.only in UNABSORBED.name:
+        row(UNABSORBED.name, "", "", *dense(UNABSORBED, options.tokens))

@@ -1,7 +1,6 @@
 """What the benchmarks share. The card is limited by its power, so contenders take turns, and each turn is long."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 
 import torch
@@ -10,20 +9,22 @@ from torch import Tensor
 Run = Callable[[], object]
 
 
-def milliseconds(run: Run, seconds: float) -> float:
+def mean_ms(run: Run, repeats: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(3):
-        run()
-    torch.cuda.synchronize()
-    repeats = max(round(3 * seconds / (time.perf_counter() - began)), 1)
     start.record()
     for _ in range(repeats):
         run()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / repeats
+
+
+def milliseconds(run: Run, seconds: float) -> float:
+    repeats = 1
+    while repeats * (each := mean_ms(run, repeats)) < 500 * seconds:
+        repeats = max(round(1000 * seconds / each), repeats + 1)
+    return each
 
 
 def replayed(run: Run) -> Run:
