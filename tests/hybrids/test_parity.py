@@ -70,6 +70,12 @@ def test_whole_rows_and_recompute(name, lengths, recompute, tmp_path):
     assert_close(errors(name, tmp_path, lengths, recompute=recompute))
 
 
+def test_short_documents_of_sparse_latent_attention_take_the_masked_form(tmp_path):
+    backends.forget()
+    assert_close(errors("deepseek_v32", tmp_path, [[20, 2, 14], [9, 18]]))
+    assert "nearby_attention" in backends.used and "indexed_attention" not in backends.used
+
+
 @pytest.mark.kernel
 @cases.each(in_transformers=True, sweep=True)
 def test_the_kernels_in_fp32(name, tmp_path):

@@ -90,6 +90,8 @@ SWEEP = [
     (1, 0, "kimi_linear", f"{SELECTIVE} model.layers=5"),  # as the plan takes it, the last block needs most
     (1, 0, "deepseek_v32", TAUGHT),
     (1, 0, "deepseek_v32", LORA),
+    (1, 0, "deepseek_v32", SELECTIVE),
+    (1, 0, "deepseek_v32", "data.seq_len=16384 train.micro_batch=1"),
     (1, 0, "deepseek_v4", f"{FULL} {TAUGHT}"),
     (1, 0, "glm5_next", f"{SELECTIVE} {FP8}"),
     (1, 0, "minimax_m3", TAUGHT),
@@ -139,7 +141,7 @@ def test_selective_recompute_keeps_the_output_of_block_attention(monkeypatch):
 def test_workspaces_are_the_kernels_and_count_at_the_peak(monkeypatch):
     assert (kernel_chosen.WORKSPACE_BYTES, 4 * choice._SCRATCH) == (sparse.WORKSPACE, sparse.SCORES)
     assert recurrent.CHUNK == delta.CHUNK == kernel_ssd._SIDE
-    words = f"{PROXIES['deepseek_v32']} {FULL}"
+    words = f"{PROXIES['deepseek_v32']} {FULL} data.seq_len=16384"
     counted = projected(words).peak
     without_workspaces(monkeypatch)
     assert counted - projected(words).peak == pytest.approx(sparse.WORKSPACE)

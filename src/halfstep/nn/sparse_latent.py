@@ -1,9 +1,13 @@
-"""Latent attention over chosen keys, in its absorbed form.
+"""Latent attention over chosen keys.
 
-No head's keys or values are ever made. Queries are multiplied by the key part of `kv_up`, all heads attend to the one
-latent, and the results go through the value part. So a chosen row is fetched once for all heads, and the latent is all
-that context ranks exchange and that a cache holds, beside the indexer's entries.
+In the absorbed form no head's keys or values are made. Queries are multiplied by the key part of `kv_up`, all heads
+attend to the one latent, and the results go through the value part. So a chosen row is fetched once for all heads, and
+the latent is all that context ranks exchange and that a cache holds, beside the indexer's entries.
+
+Short documents on one rank are faster the plain way, with a mask, unless the indexer needs the absorbed form to learn.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +19,7 @@ from halfstep.nn.mixer import Angles, Documents, Notes
 from halfstep.nn.token_indexer import Choice, TokenIndexer
 from halfstep.ops.indexer import attention_mass, pool_windows
 from halfstep.ops.rotary.partial import turn
-from halfstep.ops.sparse import indexed_attention
+from halfstep.ops.sparse import indexed_attention, nearby_attention
 from halfstep.ops.sparse.absorb import by_head
 from halfstep.spec.mixers.sparse_latent import SparseLatentSpec
 
@@ -49,19 +53,25 @@ class SparseLatentMixer(LatentMixer):
             notes[_CHOSEN] = chosen_TK
 
         q_THD, keys_TC = self._project(x_TD, query_TC, angles)
-        keys_NC = cache[0].extended(keys_TC) if cache else self.sequence.gather(keys_TC)
-        for_keys_HPC, for_values_HVC = self._up_matrices(x_TD).split([spec.plain_dim, spec.v_dim], 1)
-        q_THC, peaks_H = by_head(q_THD, for_keys_HPC), self.peaks if torch.is_grad_enabled() else None
-        mixed_THC, lse_TH, found_H = indexed_attention(
-            q_THC, keys_NC, spec.kv_rank, spec.scale, chosen_TK=chosen_TK, return_peaks=peaks_H is not None,
-            backend=self.backend,
-        )  # fmt: skip
-        if peaks_H is not None and found_H is not None:
-            peaks_H.clamp_min_(found_H)
-        mixed_TD = by_head(mixed_THC, for_values_HVC.mT).flatten(1)
+        learns = indexer is not None and indexer.learns
+        peaks_H = self.peaks if torch.is_grad_enabled() else None
+        options: dict[str, Any] = {"chosen_TK": chosen_TK, "return_peaks": peaks_H is not None, "backend": self.backend}
+        if spec.expands(documents.longest) and self.sequence.ranks == 1 and not (cache or learns):
+            latent_TC, shared_TR = keys_TC.split([spec.kv_rank, spec.rotary_dim], 1)
+            kv_THD = self.kv_up(latent_TC.contiguous()).unflatten(1, (spec.heads, -1))
+            attended = nearby_attention(q_THD, kv_THD, shared_TR, spec.scale, reach=documents.longest, **options)
+            mixed_TD = attended.out_THV.flatten(1)
+        else:
+            keys_NC = cache[0].extended(keys_TC) if cache else self.sequence.gather(keys_TC)
+            for_keys_HPC, for_values_HVC = self._up_matrices(x_TD).split([spec.plain_dim, spec.v_dim], 1)
+            q_THC = by_head(q_THD, for_keys_HPC)
+            attended = indexed_attention(q_THC, keys_NC, spec.kv_rank, spec.scale, **options)
+            mixed_TD = by_head(attended.out_THV, for_values_HVC.mT).flatten(1)
+        if peaks_H is not None and attended.peaks_H is not None:
+            peaks_H.clamp_min_(attended.peaks_H)
 
-        if indexer is not None and choice is not None and indexer.learns:
-            mass_TK = attention_mass(q_THC, keys_NC, chosen_TK, lse_TH, spec.scale, self.backend)
+        if indexer is not None and choice is not None and learns:
+            mass_TK = attention_mass(q_THC, keys_NC, chosen_TK, attended.lse_TH, spec.scale, self.backend)
             mass_TK = self.runs.held(self.sum_over_heads(mass_TK)) if self.sum_over_heads else mass_TK
             mixed_TD = indexer.teach(mixed_TD, indexer.losses(choice, mass_TK), documents.real)
         return self.out(mixed_TD)

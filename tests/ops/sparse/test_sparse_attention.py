@@ -5,7 +5,7 @@ import torch
 from support.numerics import DEVICE, assert_matches, outputs_and_gradients, randn
 from torch._subclasses import FakeTensorMode
 
-from halfstep.ops.sparse import block_attention, indexed_attention, reference, tiles
+from halfstep.ops.sparse import block_attention, indexed_attention, nearby_attention, reference, tiles
 
 pytestmark = pytest.mark.usefixtures("dirty_memory")
 BACKENDS = ["reference", pytest.param("triton", marks=pytest.mark.kernel)]
@@ -138,6 +138,52 @@ def test_block_attention_follows_its_definition(backend, case):
     check_blocks(backend, *case)
 
 
+def check_nearby(backend, dtype, heads, plain, rotary, value_dim, lengths, slots):
+    """Lists with holes, in no order. One query has no key, and the last of each document reads its first."""
+    chosen, starts = torch.full((sum(lengths), slots), -1), torch.tensor([0, *lengths]).cumsum(0).tolist()
+    for start, length in zip(starts, lengths, strict=False):
+        for place in range(length):
+            chosen[start + place, : place + 1] = start + torch.randperm(place + 1)[:slots]
+        last = chosen[start + length - 1]
+        last[last == start] = -1
+        last[0] = start
+    chosen[1::2, 1::4], chosen[1] = -1, -1
+
+    def op(q, kv, shared):
+        return nearby_attention(q, kv, shared, SCALE, ints(chosen), max(lengths), True, backend)
+
+    def oracle(q, kv, shared):
+        seen = torch.zeros(len(q), len(q) + 1, device=q.device).scatter(1, chosen.to(q.device) % (len(q) + 1), 1)
+        dots = torch.einsum("thd,nhd->thn", q[..., :plain], kv[..., :plain]) + q[..., plain:] @ shared.T
+        terms = (dots * SCALE).exp() * seen[:, None, :-1]
+        out = torch.einsum("thn,nhv->thv", terms, kv[..., plain:]) / terms.sum(2, keepdim=True).clamp(min=1e-100)
+        return out, terms.sum(2).log().detach(), terms.amax(2).log().detach()
+
+    shapes = (heads, plain + rotary), (heads, plain + value_dim), (rotary,)
+    compare(op, oracle, *(randn(sum(lengths), *shape, dtype=dtype) for shape in shapes))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        (torch.float32, 2, 9, 4, 11, (3, 50, 1, 21), 7),
+        sweep((torch.float16, 1, 16, 16, 16, (1, 1, 40), 60)),
+        sweep((torch.float32, 1, 2, 1, 3, (31,) * 19, 5)),  # the mask's words come round again
+    ],
+    ids=str,
+)
+def test_nearby_attention_follows_its_definition(backend, case):
+    check_nearby(backend, *case)
+
+
+@pytest.mark.parametrize("key", [3, 0], ids=["later", "too far"])
+def test_nearby_attention_refuses_a_key_that_its_mask_cannot_hold(key):
+    q, chosen = torch.ones(4, 1, 2), torch.tensor([[0], [1], [key], [3]], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="after its query, or out of reach"):
+        nearby_attention(q, q, q[:, 0, :1], SCALE, chosen, 2)
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize("ordered", [sweep(False), True])
 def test_queries_may_fill_several_workspaces_and_groups(monkeypatch, ordered):
@@ -155,6 +201,7 @@ def test_hoppers_tiles_give_the_same_results(monkeypatch):
         monkeypatch.setattr(tiles.hardware, "nvidia_generation", lambda _: 9)
     check_indexed("triton", torch.bfloat16, 128, 576, 512, 150, 2, True, queries=3, rows=260)
     check_blocks("triton", torch.bfloat16, 16, 1, 128, 128, (300, 140), 40)
+    check_nearby("triton", torch.bfloat16, 2, 128, 64, 128, (130, 287, 1, 287, 200), 90)
 
 
 def test_the_reference_may_take_its_queries_in_chunks(monkeypatch):

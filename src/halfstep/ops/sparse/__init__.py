@@ -1,7 +1,7 @@
 """Attention in which each query says which rows of a table of keys it reads.
 
-The ops know nothing of documents or causality, and the table's length is free of the number of queries. So one call
-serves packed rows, context parallelism and generation.
+The ops know nothing of documents. In all but `nearby_attention` the table's length is free of the number of queries,
+so one call serves packed rows, context parallelism and generation.
 """
 
 from functools import partial
@@ -13,7 +13,7 @@ from torch import Tensor
 from halfstep.ops import backends
 from halfstep.ops.modes import autocast_input, without_autocast
 from halfstep.ops.sparse import fused
-from halfstep.ops.sparse.checks import check_blocks, check_indexed
+from halfstep.ops.sparse.checks import check_blocks, check_indexed, check_nearby
 from halfstep.ops.sparse.reference import masked_attention, visible_blocks, visible_rows
 
 
@@ -54,6 +54,34 @@ def indexed_attention(
     with without_autocast(q_THD):
         visible = partial(visible_rows, chosen_TK, spans_TS2, torch.arange(len(keys_ND), device=q_THD.device))
         results = masked_attention(q_THD, keys_ND[:, None], keys_ND[:, None, :value_dim], sinks_H, scale, visible)
+    return _attended(results, return_peaks)
+
+
+def nearby_attention(
+    q_THD: Tensor,
+    kv_THD: Tensor,
+    shared_TR: Tensor,
+    scale: float,
+    chosen_TK: Tensor,
+    reach: int,
+    return_peaks: bool = False,
+    backend: str = "auto",
+) -> Attended:
+    """Each query reads the int32 rows `chosen_TK`, or -1, which are among the last `reach` tokens up to its own.
+
+    A head of `kv` is a key and then a value, and every head's key ends in `shared`. The cost is that of dense attention
+    back to the first chosen key, so this suits lists that hold a good part of those keys.
+    """
+    q_THD, kv_THD, shared_TR = autocast_input(q_THD), autocast_input(kv_THD), autocast_input(shared_TR)
+    check_nearby(q_THD, kv_THD, shared_TR, scale, chosen_TK, reach)
+    tensors = q_THD, kv_THD, shared_TR, chosen_TK
+    if backends.choose("nearby_attention", backend, q_THD, {"triton": fused.nearby_refusal(*tensors)}) == "triton":
+        return _attended(fused.Nearby.apply(*[x.contiguous() for x in tensors], reach, float(scale)), return_peaks)
+    with without_autocast(q_THD):
+        plain = q_THD.shape[2] - shared_TR.shape[1]
+        k_THD = torch.cat([kv_THD[..., :plain], shared_TR[:, None].expand(-1, q_THD.shape[1], -1)], 2)
+        visible = partial(visible_rows, chosen_TK, None, torch.arange(len(q_THD), device=q_THD.device))
+        results = masked_attention(q_THD, k_THD, kv_THD[..., plain:], None, scale, visible)
     return _attended(results, return_peaks)
 
 

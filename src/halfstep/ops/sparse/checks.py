@@ -29,6 +29,17 @@ def check_indexed(
         _check_range(spans, 0, len(keys), "a span leaves the table of keys")
 
 
+def check_nearby(q: Tensor, kv: Tensor, shared: Tensor, scale: float, chosen: Tensor, reach: int) -> None:
+    fit = (q.dim(), kv.dim(), shared.dim()) == (3, 3, 2) and q.shape[:2] == kv.shape[:2] and len(shared) == len(q)
+    if not (fit and 0 < shared.shape[1] < q.shape[2] < shared.shape[1] + kv.shape[2]):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, kv, shared))
+        raise ValueError(f"q must be [T, H, P + R], kv [T, H, P + V] and shared [T, R], not {shapes}")
+    _check_operands(q, scale, kv=kv, shared=shared)
+    _check_integers("chosen", chosen, (q.shape[0], None), q)
+    back = torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None] - chosen
+    _check_range(back.masked_fill_(chosen < 0, 0), 0, reach - 1, "a chosen key is after its query, or out of reach")
+
+
 def check_blocks(
     q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, block_size: int, scale: float, first: Tensor, last: Tensor
 ) -> None:

@@ -9,6 +9,7 @@ from halfstep.ops import backends
 from halfstep.ops.attention.fused import sink_gradient
 from halfstep.ops.library import kernel_op
 from halfstep.ops.modes import first_order
+from halfstep.ops.sparse.tiles import OVERHANG
 
 _HERE = "halfstep.ops.sparse"
 
@@ -24,6 +25,13 @@ def indexed_refusal(q: Tensor, keys: Tensor, value_dim: int) -> str | None:
 def block_refusal(q: Tensor, k: Tensor, blocks: Tensor) -> str | None:
     widest = 512 // q.element_size()
     return f"it takes heads of up to {widest} in {q.dtype}" if q.shape[2] > widest else _refusal(q, k, blocks)
+
+
+def nearby_refusal(q: Tensor, kv: Tensor, shared: Tensor, chosen: Tensor) -> str | None:
+    plain = q.shape[2] - shared.shape[1]
+    if max(plain, kv.shape[2] - plain, 2 * shared.shape[1]) > 128:
+        return "it takes up to 128 channels of a head's own key and of its value, and 64 that heads share"
+    return _refusal(q, chosen)
 
 
 def _refusal(q: Tensor, *others: Tensor) -> str | None:
@@ -80,6 +88,50 @@ def block_backward(
     means: Tensor, block_size: int, scale: float, deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     return q.new_empty(q.shape), k.new_empty(k.shape, dtype=torch.float32), v.new_empty(v.shape, dtype=torch.float32)
+
+
+@kernel_op(f"{_HERE}.kernel_nearby")
+def nearby_bits(chosen: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    """The lists as a mask; and for each query, the first key that it or any later one reads."""
+    return chosen.new_empty((reach + OVERHANG) // 32, chosen.shape[0]), chosen.new_empty(chosen.shape[0])
+
+
+@kernel_op(f"{_HERE}.kernel_nearby")
+def nearby_attention_forward(
+    q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, starts: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and each head's LSE and largest logit. Selective recompute keeps them, by this op's name."""
+    return q.new_empty(*q.shape[:2], kv.shape[2] + shared.shape[1] - q.shape[2]), _by_head(q), _by_head(q)
+
+
+@kernel_op(f"{_HERE}.kernel_nearby")
+def nearby_backward(
+    grad: Tensor, q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, starts: Tensor, lse: Tensor, means: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The last has each head's term of the gradient of `shared`."""
+    return q.new_empty(q.shape), kv.new_empty(kv.shape), q.new_empty(*q.shape[:2], shared.shape[1])
+
+
+class Nearby(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, kv: Tensor, shared: Tensor, chosen: Tensor, reach: int, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        given = q, kv, shared, *nearby_bits(chosen, reach)
+        out, lse, peaks = nearby_attention_forward(*given, scale)
+        ctx.save_for_backward(out, *given, lse)
+        ctx.scale = scale
+        ctx.mark_non_differentiable(lse, peaks)
+        return out, lse, peaks
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        (out, q, kv, shared, bits, starts, lse), grad = ctx.saved_tensors, grad.contiguous()
+        means = sparse_means(grad, out)
+        grad_q, grad_kv, terms = nearby_backward(grad, q, kv, shared, bits, starts, lse, means, ctx.scale)
+        return grad_q, grad_kv, terms.sum(1), None, None, None
 
 
 class Indexed(torch.autograd.Function):

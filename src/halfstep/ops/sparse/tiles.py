@@ -31,6 +31,26 @@ _TABLE = {
 }
 
 
+class Walk(NamedTuple):
+    own: int  # rows that a program owns
+    step: int  # rows of the other side that it takes at a time
+    warps: int
+    stages: int
+
+
+# Of `nearby_attention`, in the same two columns.
+WALKS = {
+    "forward": (Walk(128, 64, 8, 3), Walk(32, 16, 4, 1)),
+    "grad_q": (Walk(128, 64, 8, 3), Walk(16, 16, 4, 1)),
+    "grad_kv": (Walk(128, 32, 8, 3), Walk(16, 16, 4, 1)),
+}
+OVERHANG = 512  # more than the keys beyond its reach that a query's tiles pass, on both sides together
+
+
+def walk(kernel: str, q: Tensor) -> Walk:
+    return WALKS[kernel][0 if q.element_size() == 2 and hardware.nvidia_generation(q.device) == 9 else 1]
+
+
 def tiling(kernel: str, q: Tensor) -> Tiling:
     fits = q.element_size() == 2 and (q.shape[2] <= 128 or not kernel.startswith("block"))
     return _TABLE[kernel][0 if fits and hardware.nvidia_generation(q.device) == 9 else 1]

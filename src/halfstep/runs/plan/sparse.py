@@ -75,6 +75,17 @@ def _indexed(
     )  # fmt: skip
 
 
+def _nearby(passes: Passes, mixer: SparseLatentSpec, heads: int, q: float) -> Op:
+    """Over all of a row's pairs. The backward pass makes the scores and their gradients twice."""
+    each, key_dim = passes.tokens * heads, mixer.plain_dim + mixer.rotary_dim
+    kv, out = (each * size * passes.width for size in (mixer.plain_dim + mixer.v_dim, mixer.v_dim))
+    pairs, kept = each * _seen(passes), out + 8 * each
+    forward = Work(q + kv + out, pairs * (key_dim + mixer.v_dim))
+    backward = Work(3 * (q + kv + out), pairs * (4 * key_dim + 3 * mixer.v_dim))
+    scratch = q + kv + out + each * mixer.rotary_dim * passes.width
+    return passes.untimed(forward, backward, 20, saved=q + kv + kept, scratch=scratch, kept=kept)
+
+
 def _by_head(passes: Passes, heads: int, inputs: int, outputs: int, trained: bool) -> Op:
     """A batched GEMM. The matrices' gradient cannot be put off, since that of `kv_up` follows from it."""
     seconds = passes.rates.gemm(FORWARD, passes.tokens * heads, inputs, outputs, None, False)
@@ -107,8 +118,12 @@ def sparse_latent(passes: Passes, mixer: SparseLatentSpec) -> Branch:
 
     q = tokens * heads * (mixer.plain_dim + mixer.rotary_dim) * width
     trained = not passes.frozen or "mixer.kv_up" in passes.unit.adapted
-    ops += [*passes.linear("mixer.q_up", tokens), *passes.linear("mixer.kv_up", mixer.kv_rank)]
+    ops += passes.linear("mixer.q_up", tokens)
     ops += [passes.untimed(Work(2 * q), Work(2 * q), 6, scratch=2 * q)] if mixer.rope else []
+    if mixer.expands(passes.config.data.seq_len) and whole == tokens and (mixer.borrows or not _learns(passes)):
+        ops += [*passes.linear("mixer.kv_up", tokens), _nearby(passes, mixer, heads, q)]
+        return Branch(None, ops + attention.output(passes, shared=True))
+    ops += passes.linear("mixer.kv_up", mixer.kv_rank)
     ops += passes.gather(whole * key_dim * width, split.context)
     ops.append(_by_head(passes, heads, mixer.plain_dim, mixer.kv_rank, trained)._replace(saved=q * trained))
     listed = _seen(passes, indexer.top_k)

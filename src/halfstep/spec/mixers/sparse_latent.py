@@ -9,6 +9,8 @@ from halfstep.spec.mixers.base import causal_pairs
 from halfstep.spec.mixers.latent import LatentSpec
 from halfstep.spec.weight import Weight, linear, norm, vector
 
+_EXPANDED_UP_TO = 4  # times the keys that a query chooses
+
 
 @dataclass(frozen=True)
 class TokenIndexerSpec:
@@ -45,9 +47,18 @@ class SparseLatentSpec(LatentSpec):
         own = self.indexer.weights(f"{ours}.indexer", f"{layer}.self_attn.indexer", hidden, self.q_rank)
         return table if self.borrows else table + own
 
+    def expands(self, longest: float) -> bool:
+        """Whether each head had better get keys and values of its own, and pass over all of a document's.
+
+        That visits more pairs, but a pair costs a third of one in which the latent is the key and the value.
+        """
+        narrow = self.rotary_dim > 0 and max(self.plain_dim, self.v_dim, 2 * self.rotary_dim) <= 128
+        return narrow and longest <= _EXPANDED_UP_TO * self.indexer.top_k
+
     def mixing_multiplies(self, lengths: NDArray[np.float64]) -> float:
-        """Every head reads the latent itself, as its key and as its value."""
-        return causal_pairs(lengths, self.indexer.top_k) * self.heads * (2 * self.kv_rank + self.rotary_dim)
+        """Of the chosen pairs alone."""
+        channels = self.plain_dim + self.v_dim if self.expands(lengths.max(initial=0)) else 2 * self.kv_rank
+        return causal_pairs(lengths, self.indexer.top_k) * self.heads * (channels + self.rotary_dim)
 
     def choosing_multiplies(self, lengths: NDArray[np.float64]) -> float:
         indexer = self.indexer

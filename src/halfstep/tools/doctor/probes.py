@@ -74,6 +74,7 @@ def _sparse_attention() -> dict[str, Probe]:
     return {
         "sparse attention: 128 heads of 576": Probe(partial(sparse_calls.indexed, heads=128, width=576)),
         "sparse attention: 16 heads of 512": Probe(partial(sparse_calls.indexed, heads=16, width=512)),
+        "sparse attention: nearby keys": Probe(sparse_calls.nearby),
         "sparse attention: blocks": Probe(sparse_calls.blocks),
     }
 

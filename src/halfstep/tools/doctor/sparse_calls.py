@@ -3,7 +3,7 @@
 import torch
 
 from halfstep.ops import indexer
-from halfstep.ops.sparse import block_attention, indexed_attention
+from halfstep.ops.sparse import block_attention, indexed_attention, nearby_attention
 from halfstep.tools.doctor.calls import Results, Trial
 
 
@@ -17,6 +17,13 @@ def indexed(trial: Trial, heads: int, width: int) -> Results:
         q, keys, 512, width**-0.5, chosen_TK=chosen, spans_TS2=spans, sinks_H=sinks, backend=trial.backend
     )
     return [lse, *trial.with_gradients(out, q, keys, sinks)]
+
+
+def nearby(trial: Trial) -> Results:
+    q, kv, shared = trial.leaf(200, 2, 192), trial.leaf(200, 2, 256), trial.leaf(200, 64)
+    chosen = trial.ints([[max(token - back, -1) for back in range(0, 150, 3)] for token in range(200)])
+    out, lse, _ = nearby_attention(q, kv, shared, 192**-0.5, chosen, 150, backend=trial.backend)
+    return [lse, *trial.with_gradients(out, q, kv, shared)]
 
 
 def blocks(trial: Trial) -> Results:
