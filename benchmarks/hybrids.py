@@ -56,6 +56,7 @@ class Proxy(NamedTuple):
 
 _V4 = {"compress_ratios": [0, 4, 128], "num_hidden_layers": 3, "num_hash_layers": 1, "n_routed_experts": 8}
 _V4_LONG = {"hidden_size": 2048, "moe_intermediate_size": 1024, "n_routed_experts": 16, "vocab_size": 32768}
+_GENTLE = ("optim.lr=3e-5",)  # at the usual rate, the first step throws the widest models off
 _MINIMAX = {"layer_types": ["full_attention", *["minimax_m3_sparse"] * 2], "num_hidden_layers": 3}
 _MINIMAX |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "num_local_experts": 8}
 PROXIES = {
@@ -63,10 +64,10 @@ PROXIES = {
     "mamba2": Proxy("mamba2-2.7b", 4, {"chunk_size": 64}, length=2048, rows=16),
     "qwen3-next": Proxy("qwen3-next-80b-a3b", 4, {"num_experts": 64}),
     "kimi-linear": Proxy("kimi-linear-48b-a3b", 4, {"num_experts": 32}),
-    "deepseek-v3.2": Proxy("deepseek-v3.2", 2, {"first_k_dense_replace": 1, "n_routed_experts": 16}),
+    "deepseek-v3.2": Proxy("deepseek-v3.2", 2, {"first_k_dense_replace": 1, "n_routed_experts": 16}, settings=_GENTLE),
     "deepseek-v4": Proxy("deepseek-v4-flash", 3, _V4),
     "glm-5": Proxy("glm-5.3-flash", 4, {"n_routed_experts": 16}),
-    "minimax-m3": Proxy("minimax-m3", 3, _MINIMAX),
+    "minimax-m3": Proxy("minimax-m3", 3, _MINIMAX, settings=_GENTLE),
     "zaya": Proxy("zaya1-8b", 4, {}),
     "zebra-llama": Proxy("zebra-llama-mamba-1b", 4, {}, peer=False),
     "deepseek-v4-131k": Proxy("deepseek-v4-flash", 4, _V4_LONG, 2**17, 1, False, ("train.recompute=full",)),
@@ -80,6 +81,7 @@ TINY = {
 }  # fmt: skip
 _NO_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 _PEER_STEPS, _LONG_STEPS = 3, 4
+_SLOW_PASS = 1.5  # seconds: the optimizer hardly counts beside such a micro-batch, so one stands for a step
 
 
 def config_of(name: str, given: argparse.Namespace, folder: Path) -> Config:
@@ -197,8 +199,11 @@ class Peer:
         if setting.recompute:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         (tokens, labels), first, second = self.steps
-        self._step(tokens[: setting.rows], labels[: setting.rows], setting.rows)
-        seconds = self._step(*first, setting.rows)
+        one_pass = tokens[: setting.rows], labels[: setting.rows], setting.rows
+        if self._step(*one_pass) > _SLOW_PASS and (seconds := self._step(*one_pass)) > _SLOW_PASS:
+            seconds *= len(tokens) / setting.rows
+        else:
+            seconds = self._step(*first, setting.rows)
         if seconds < 1:  # too short to trust alone
             seconds = min(seconds, self._step(*second, setting.rows))
         return tokens.numel() / seconds, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0
@@ -260,7 +265,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--only", nargs="+", choices=PROXIES, default=list(PROXIES))
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--limit", type=int, default=180)
     for flag in ("--no-peer", "--peer-fla", "--plan", "--tiny"):
         parser.add_argument(flag, action="store_true")

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -22,6 +23,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("kernel"):
         pytest.importorskip("triton")
+
+
+def pytest_runtest_logfinish():
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:  # other workers share the GPU
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(tryfirst=True)

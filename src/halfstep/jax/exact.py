@@ -34,8 +34,14 @@ def is_usable(magnitude: Array) -> Array:
 def widen(x: Array) -> Array:
     """To FP32, keeping the rounding that made `x`."""
     if x.dtype == jnp.bfloat16:
-        return lax.reduce_precision(x.astype(jnp.float32), 8, 7)
+        return float_of(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16)
     return (lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x).astype(jnp.float32)
+
+
+def saturate(x: Array, largest: float) -> Array:
+    """Clips to `largest`, which NaN becomes too. In integers, so that the compiler drops an FP8 cast's own checks."""
+    negative = bits_of(x) <= INFINITY - 2**31
+    return float_of(jnp.minimum(magnitude_bits(x), bits_of(largest)) | jnp.where(negative, -(2**31), 0))
 
 
 def times(x: Array, scale: Array) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from halfstep.jax.exact import widen
 from halfstep.jax.quantize import Groups, Quantized, largest_bits, quantize_columns, quantize_rows
 from halfstep.spec.formats import NVFP4_RANGE, Scheme
 from halfstep.spec.precision import Recipe, as_recipe
@@ -42,7 +43,7 @@ class Dense:
         return quantize_columns(x, rows.scheme, seed, expected)
 
     def largest(self, x: Array) -> Array:
-        return largest_bits(x)
+        return largest_bits(widen(x))
 
     def forward(self, x: Operand, weight: Operand, dtype: DTypeLike) -> Array:
         if isinstance(x, Quantized) and isinstance(weight, Quantized):
@@ -104,7 +105,7 @@ class Ragged:
         return quantize_columns(x, rows.scheme, seed, expected, groups)
 
     def largest(self, x: Array) -> Array:
-        return largest_bits(x, self.groups)
+        return largest_bits(widen(x), self.groups)
 
     def forward(self, x: Operand, weight: Operand, dtype: DTypeLike) -> Array:
         return self._times(_values(x, dtype), _values(weight, dtype).mT, dtype)

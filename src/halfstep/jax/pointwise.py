@@ -57,8 +57,7 @@ def _activate_backward(how: Activation, x: Array, grad: Array) -> tuple[Array]:
     gate, up, grad = (jnp.broadcast_to(jnp.expand_dims(one, axis), pairs) for one in (*_gate_and_up(x, how), grad))
     to_gate, to_up = jax.vjp(partial(_gated, how=how), gate, up)[1](_wide(grad))
     is_gate = lax.broadcasted_iota(jnp.int32, pairs, axis) == jnp.zeros_like(gate, jnp.int32)  # sharded like it
-    # Or a quantizer, which reads this twice, would be given both slopes in FP32.
-    return (lax.optimization_barrier(jnp.where(is_gate, to_gate, to_up).astype(x.dtype).reshape(x.shape)),)
+    return (jnp.where(is_gate, to_gate, to_up).astype(x.dtype).reshape(x.shape),)
 
 
 _activate.defvjp(lambda x, how: (_activate(x, how), x), _activate_backward)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from halfstep.jax.exact import INFINITY, bits_of, divide, float_of, is_usable, magnitude_bits, times, widen
+from halfstep.jax.exact import INFINITY, bits_of, divide, float_of, is_usable, magnitude_bits, saturate, times, widen
 from halfstep.jax.meshes import partitioned, spec_of
 from halfstep.spec.formats import HADAMARD_SIGNS, NOISE_BITS, NVFP4_RANGE, SCHEMES, Scheme, read_scheme
 from halfstep.spec.init import mix32
@@ -236,7 +236,7 @@ def _two_level_scales(amax: Array, whole: Array, groups: Groups | None) -> tuple
 
 
 def _cast(scaled: Array, scheme: Scheme, noise: Array | None) -> Array:
-    scaled = jnp.where(jnp.isnan(scaled), scheme.largest, jnp.clip(scaled, -scheme.largest, scheme.largest))
+    scaled = saturate(scaled, scheme.largest)
     if scheme.bits == 8 and noise is None:
         return scaled.astype(FP8_TYPES[scheme.element])
     exponent = jnp.maximum(magnitude_bits(scaled) >> 23, 127 + scheme.lowest_exponent)

@@ -86,8 +86,8 @@ def test_the_rule_is_the_recurrence(request, backend, by_channel, bounds, sizes,
 def test_decays_that_underflow_among_mild_ones(backend, by_channel):
     q, k, v, log_decay, beta = delta_rule_inputs(20, 1, 1, 16, 16, by_channel, FINEST)
     log_decay[5::13] = -150
-    # The kernels take differences of running sums, which cost digits.
-    tolerance = 1e-4 if backend == "triton" and DEVICE == "cpu" else None
+    # The kernels take differences of running sums, which cost digits: in BF16 the decay's gradient is 1% off.
+    tolerance = (1e-4 if DEVICE == "cpu" else 2e-2) if backend == "triton" else None
     assert_is_the_recurrence(backend, (0, 20), (q, k, v, log_decay, beta), tolerance)
 
 

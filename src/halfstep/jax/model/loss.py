@@ -50,7 +50,7 @@ def backward_loss(
         logits_BSV, back = jax.vjp(lambda *a: _logits(head, layout, key, *a), x_BSD, head.weight, head.history)
         logits_BSV = logits_BSV.astype(jnp.float32)
         loss, log_sum_BS1 = _cross_entropy(logits_BSV, labels_BS)
-        wanted_BSV = _is_label(labels_BS, vocabulary) * (1 - smoothing) + smoothing / vocabulary
+        wanted_BSV = (labels_BS[..., None] == jnp.arange(vocabulary)) * (1 - smoothing) + smoothing / vocabulary
         grad_BSV = jnp.exp(logits_BSV - log_sum_BS1) * (1 + 2 * z_loss * log_sum_BS1) - wanted_BSV
         grad_BSV = jnp.where(labels_BS[..., None] != IGNORE, grad_BSV * share, 0)
         grad_BSD, weight, history = back(grad_BSV.astype(x_BSD.dtype))
@@ -74,15 +74,11 @@ def _logits(
     return layout.place(logits_BSV, CHANNELS)
 
 
-def _is_label(labels_BS: Array, vocabulary: int) -> Array:
-    return labels_BS[..., None] == jnp.arange(vocabulary)
-
-
 def _cross_entropy(logits_BSV: Array, labels_BS: Array) -> tuple[Array, Array]:
     """Its sum, and each token's log-sum-exp. A label outside the vocabulary gives NaN."""
     vocabulary = logits_BSV.shape[-1]
     log_sum_BS = jax.nn.logsumexp(logits_BSV, -1)
-    losses_BS = log_sum_BS - jnp.where(_is_label(labels_BS, vocabulary), logits_BSV, 0).sum(-1)
+    losses_BS = log_sum_BS - jnp.take_along_axis(logits_BSV, labels_BS[..., None], -1, mode="clip")[..., 0]
     losses_BS = jnp.where((labels_BS >= 0) & (labels_BS < vocabulary), losses_BS, jnp.nan)
     return jnp.where(labels_BS != IGNORE, losses_BS, 0).sum(), log_sum_BS[..., None]
 
