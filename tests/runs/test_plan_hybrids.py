@@ -166,19 +166,19 @@ def test_a_pipeline_sends_the_whole_state(name, each):
 def test_sparse_attention_is_not_planned_as_dense():
     def mixing(source, length):
         seconds = projected(f"{proxy(source, 2)} data.seq_len={length}").seconds
-        return seconds.get("attention", 0) + seconds.get("untimed_kernels", 0)
+        return seconds.get("attention", 0) + seconds.get("unfitted_kernels", 0)
 
     dense, chosen = (mixing(source, 2**16) / mixing(source, 2**14) for source in ("deepseek-v3", "deepseek-v3.2"))
     assert dense > 14 and 4 < chosen < 6
 
 
-def test_a_speed_from_untimed_kernels_is_marked(tmp_path, monkeypatch):
+def test_a_speed_from_unfitted_kernels_is_marked(tmp_path, monkeypatch):
     runs.enter(tmp_path, monkeypatch)
     for source, marked in (("mamba2-130m", True), ("llama-3.2-1b", False)):
         words = "plan", "pretrain", f"model.source={source}", "train.micro_batch=auto", "--gpu", "h100"
         found = json.loads(runs.cli(*words, "--json").out)
-        assert found["untimed_kernels"] is marked and ("untimed_kernels" in found["step_s_by_part"]) is marked
-        assert ("an estimate from untimed kernels" in runs.cli(*words).out) is marked
+        assert found["unfitted_kernels"] is marked and ("unfitted_kernels" in found["step_s_by_part"]) is marked
+        assert ("an estimate from unfitted kernels" in runs.cli(*words).out) is marked
 
 
 @pytest.mark.parametrize("name", ["zaya", *(pytest.param(one, marks=pytest.mark.sweep) for one in list(PROXIES)[:-1])])
@@ -187,6 +187,6 @@ def test_a_search_gives_layouts_that_plan_alike(name, tmp_path, monkeypatch):
     model = [word for word in PROXIES[name].split() if word.startswith("model.")]
     words = "plan", "pretrain", *model, "data.seq_len=8192", "--gpu", "h100", "--gpus", 4, "--json"
     layouts = json.loads(runs.cli(*words, "--search").out)["layouts"]
-    assert len(layouts) > 3 and all(one["untimed_kernels"] for one in layouts)
+    assert len(layouts) > 3 and all(one["unfitted_kernels"] for one in layouts)
     again = json.loads(runs.cli(*words, *layouts[-1]["overrides"]).out)
     assert (again["step_s"], again["memory_gib"]) == pytest.approx((layouts[-1]["step_s"], layouts[-1]["memory_gib"]))

@@ -7,7 +7,7 @@ from typing import Any
 from halfstep.errors import InputError
 from halfstep.runs.layout import layout_of
 from halfstep.runs.plan.projection import Planner, Projection
-from halfstep.runs.plan.rates import UNTIMED_BYTES, UNTIMED_FLOPS
+from halfstep.runs.plan.rates import UNFITTED_BYTES, UNFITTED_FLOPS
 from halfstep.runs.plan.search import overrides_for, search, with_micro_batch
 from halfstep.runs.progress import say, say_on_stderr
 from halfstep.runs.resolve import Resolved, resolve
@@ -77,10 +77,10 @@ def plan(
     if (recipe := config.precision.as_recipe()) and not config.lora.rank:
         emulated = not multiplies(gpu.arch, recipe.operands().weight.scaling)
         notes += [f"{recipe.name} is emulated on this GPU, and slower than BF16."] * emulated
-    if result["untimed_kernels"]:
+    if result["unfitted_kernels"]:
         notes.append(
-            f"Some of this model's kernels have never been timed. They are assumed to reach {UNTIMED_FLOPS:.0%} of the "
-            f"GPU's peak FLOP/s or {UNTIMED_BYTES:.0%} of its bandwidth, so the speed may be far off."
+            f"Some of this model's kernels have no fitted rate. They are assumed to reach {UNFITTED_FLOPS:.0%} of the "
+            f"GPU's peak FLOP/s or {UNFITTED_BYTES:.0%} of its bandwidth, so the speed is rough."
         )
     result["notes"] = notes + [f"{file} now holds this GPU's rates; use it with --gpu {file}."] * (file is not None)
     say(json.dumps(result) if as_json else "\n".join(_describe(result, run.config)))
@@ -108,7 +108,7 @@ def _figures(run: Resolved, gpu: Gpu, world: int, projection: Projection, steps:
     return {
         "memory_gib": projection.peak / _GIB,
         "tokens_per_s": rows * length / seconds / world,
-        "untimed_kernels": projection.untimed,
+        "unfitted_kernels": projection.unfitted,
         "fits": projection.fits,
         "usable_gib": projection.capacity / _GIB,
         "step_s": seconds,
@@ -123,8 +123,8 @@ def _describe(result: dict[str, Any], config: Config) -> list[str]:
     step = f"{config.train.global_batch:,} x {config.data.seq_len:,}"
     mark = "a projection, never held against this hardware" if result["projection"] else "an estimate"
     mark = "the figures of backend=torch, as there are none for JAX" if "rates_of" in result else mark
-    if result["untimed_kernels"]:
-        mark += ", with a speed estimated from untimed kernels" if result["projection"] else " from untimed kernels"
+    if result["unfitted_kernels"]:
+        mark += ", with a speed estimated from unfitted kernels" if result["projection"] else " from unfitted kernels"
     lines = [
         f"{result['gpus']:,} x {result['gpu']}, {step} tokens a step: {mark}.",
         "",

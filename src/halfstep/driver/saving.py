@@ -1,5 +1,6 @@
 """Saves checkpoints in the background, one at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ from halfstep.runs import checkpoints
 from halfstep.runs.team import Team
 
 
-class Saver:
+class Saver(ABC):
     """Training waits only for a copy to host memory. Leaving the `with` block waits for the last write."""
 
     def __init__(self, folder: Path, description: Mapping[str, Any], keep: int, team: Team) -> None:
@@ -41,13 +42,13 @@ class Saver:
         self.wait()
         self._pending = self._thread.submit(self._finish, step, self._snapshot(), rotate)
 
+    @abstractmethod
     def _snapshot(self) -> Any:
         """A copy of the state that later steps leave alone."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _write(self, step: int, snapshot: Any) -> None:
         """Runs in the background, and ends with `_publish`."""
-        raise NotImplementedError
 
     def _publish(self, step: int, version: int, write_files: Callable[[Path], dict[str, str]]) -> None:
         manifest = {"format": version, **self._description, "step": step}

@@ -25,9 +25,8 @@ def rope(x: Array, cos: Array, sin: Array, *, start: int = 0, interleaved: bool 
         raise ValueError(f"{2 * pairs} rotary channels from channel {start} do not fit a head of {x.shape[-1]}")
     before, turning, after = jnp.split(x, [start, start + 2 * pairs], -1)
     wide = turning.astype(jnp.promote_types(x.dtype, jnp.float32))
-    # Elementwise, with each pair reversed: XLA fuses that with its neighbours, and a concatenation less well.
-    axis = -1 if interleaved else -2
-    both = wide.reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs)))
-    cos, sin = jnp.expand_dims(cos[..., None, :], axis), jnp.stack([-sin, sin], axis)[..., None, :, :]
-    turned = (both * cos + jnp.flip(both, axis) * sin).astype(x.dtype).reshape(turning.shape)
-    return jnp.concatenate([before, turned, after], -1)
+    a, b = jnp.unstack(wide.reshape(*x.shape[:-1], pairs, 2), axis=-1) if interleaved else jnp.split(wide, 2, -1)
+    cos, sin = cos[..., None, :], sin[..., None, :]
+    halves = [(a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)]
+    turned = [jnp.stack(halves, -1).reshape(turning.shape)] if interleaved else halves
+    return jnp.concatenate([before, *turned, after], -1)

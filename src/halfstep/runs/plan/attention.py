@@ -12,7 +12,7 @@ def grouped(passes: Passes, mixer: AttentionSpec, sole: bool = True) -> Branch:
     ops += _attend(passes, heads, mixer.head_dim, mixer.head_dim, qkv, mixer.window)
     if mixer.gated:
         out = passes.tokens * heads * mixer.head_dim * passes.width
-        ops.append(passes.untimed(Work(3 * out), Work(5 * out), scratch=3 * out))
+        ops.append(passes.unfitted(Work(3 * out), Work(5 * out), scratch=3 * out))
     return Branch("mixer.qkv" if sole else None, ops + output(passes, shared=not mixer.gated))
 
 
@@ -28,7 +28,7 @@ def project(passes: Passes, mixer: AttentionSpec, sole: bool) -> tuple[list[Op],
     # V is a view, which keeps all of the projection. The parts' gradients are joined by copies.
     turned, joined = qkv - kv_heads * head, 2 * projected + 4 * heads * head * mixer.gated
     works = Work(2 * turned), Work((2 + mixer.qk_norm) * turned + joined)
-    rope = passes.untimed(*works, 6, saved=projected - kv_heads * head, scratch=projected + turned)
+    rope = passes.unfitted(*works, 6, saved=projected - kv_heads * head, scratch=projected + turned)
     return [*ops, rope], heads, kv_heads, qkv
 
 
@@ -69,10 +69,10 @@ def convolved(passes: Passes, mixer: ConvolvedSpec) -> Branch:
         ops.append(Op(COMMUNICATION, fetching, fetching, host=0.5e-3 * mixer.reach))
     taps = rows * passes.tokens * channels * width * (mixer.depthwise_taps + mixer.grouped_taps - 1)
     works = Work(2 * rows * qkv, taps), Work(rows * (2 * qkv + 3 * qk), 2 * taps)
-    ops.append(passes.untimed(*works, 12, saved=rows * qkv * (not passes.frozen), scratch=2 * rows * qkv))
+    ops.append(passes.unfitted(*works, 12, saved=rows * qkv * (not passes.frozen), scratch=2 * rows * qkv))
     # The turned keys stay beside those that have their temperature.
     keys = qkv - qk
-    ops.append(passes.untimed(Work(2 * qk + 6 * keys), Work(5 * qk + 12 * keys), 6, saved=rows * qk + keys))
+    ops.append(passes.unfitted(Work(2 * qk + 6 * keys), Work(5 * qk + 12 * keys), 6, saved=rows * qk + keys))
     ops += _attend(passes, heads, width, width, qkv, mixer.window)
     return Branch("mixer.qkv", ops + output(passes, shared=True))
 

@@ -15,7 +15,7 @@ from halfstep.spec.pieces import Piece
 from halfstep.spec.precision import Recipe
 
 GEMMS, ATTENTION, MEMORY_BOUND, COMMUNICATION = "gemms", "attention", "memory_bound", "communication"
-UNTIMED = "untimed_kernels"
+UNFITTED = "unfitted_kernels"
 _CHUNK_LOGITS = 2**30  # as in ops/loss
 _LAUNCH = 0.15e-3  # seconds on the host for a kernel, as for those of a norm or of RoPE
 _ROUTING = 0.68e-3  # seconds in the many small kernels of a router, its losses and the sort, at 16,384 tokens
@@ -150,10 +150,10 @@ class Passes:
     def moving(self, forward: float, backward: float, host: float) -> Op:
         return Op(MEMORY_BOUND, self.rates.moving(forward), self.rates.moving(backward), host=host)
 
-    def untimed(self, forward: Work, backward: Work, launches: int = 2, **sizes: float) -> Op:
-        """Kernels with no measured rate, of which both passes have so many `launches`. `sizes` are an `Op`'s."""
-        seconds = (self.rates.untimed(*work) + launches / 2 * KERNEL * any(work) for work in (forward, backward))
-        return Op(UNTIMED, next(seconds), next(seconds), 0, launches * _LAUNCH, **sizes)
+    def unfitted(self, forward: Work, backward: Work, launches: int = 2, **sizes: float) -> Op:
+        """Kernels with no fitted rate, of which both passes have so many `launches`. `sizes` are an `Op`'s."""
+        seconds = (self.rates.unfitted(*work) + launches / 2 * KERNEL * any(work) for work in (forward, backward))
+        return Op(UNFITTED, next(seconds), next(seconds), 0, launches * _LAUNCH, **sizes)
 
     def mlp(self, name: str, rows: float, pending: bool = False, shared: bool = False) -> list[Op]:
         up, down = f"{name}.gate_up", f"{name}.down"

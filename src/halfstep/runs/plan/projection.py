@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from halfstep.errors import InputError
 from halfstep.runs.plan import blocks
-from halfstep.runs.plan.passes import COMMUNICATION, GEMMS, MEMORY_BOUND, UNTIMED, Op, Passes, Split
+from halfstep.runs.plan.passes import COMMUNICATION, GEMMS, MEMORY_BOUND, UNFITTED, Op, Passes, Split
 from halfstep.runs.plan.rates import FORWARD, Group, Rates
 from halfstep.runs.plan.residual import Stream, stream_of
 from halfstep.runs.plan.units import State, Unit, pieces_in, state_of, units_of
@@ -31,7 +31,7 @@ class Projection(NamedTuple):
     memory: list[dict[str, float]]  # for each pipeline rank, bytes by part at its peak
     seconds: dict[str, float]  # of a step by part, on the slowest rank
     capacity: float  # the bytes that tensors may take
-    untimed: bool  # whether any rank runs kernels whose rates are assumed
+    unfitted: bool  # whether any rank runs kernels whose rates are assumed
 
     @property
     def peak(self) -> float:
@@ -101,8 +101,8 @@ class Planner:
         for part, time in max((rank.update() for rank in ranks), key=lambda parts: sum(parts.values())).items():
             seconds[part] += time
         capacity = self.gpu.memory_gib * 2**30 * _USABLE - _COMMUNICATORS * (grid.world > 1)
-        untimed = any(UNTIMED in rank.seconds for rank in ranks)
-        return Projection([rank.memory() for rank in ranks], dict(seconds), capacity, untimed)
+        unfitted = any(UNFITTED in rank.seconds for rank in ranks)
+        return Projection([rank.memory() for rank in ranks], dict(seconds), capacity, unfitted)
 
     def remembered(self, key: Hashable, work: Callable[[], T]) -> T:
         if key not in self._known:
@@ -234,7 +234,7 @@ class _Rank:
             exposed += sum(sum(self._collectives(state)) for state in self._ends)
         if self._grid.pipeline > 1 and self._planner.model.tied and (self._first or self._last):
             exposed += rates.sending(self._state(self._planner.units.embedding).gradients, self._groups["pipeline"])
-        beside = self.seconds[GEMMS] + self.seconds[MEMORY_BOUND] + self.seconds.get(UNTIMED, 0)
+        beside = self.seconds[GEMMS] + self.seconds[MEMORY_BOUND] + self.seconds.get(UNFITTED, 0)
         return {"optimizer": updating, COMMUNICATION: exposed + max(hidden - beside, _CROWDING * hidden)}
 
     def _in_flight(self) -> float:

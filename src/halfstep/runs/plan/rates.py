@@ -1,7 +1,7 @@
 """How long a kernel or a collective takes. The figures are an H100's, from docs/performance.md.
 
 Another GPU is taken to reach the same share of its own sustained rates. Nothing about collectives has been measured,
-and neither have the kernels that take their time from `untimed`.
+and the kernels that take their time from `unfitted` share one assumed rate.
 """
 
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ _SLOT, _TILE = 128, 256  # the rows and columns of a grouped kernel's tile
 _ATTENTION = {64: (406, 200, 0.30), 128: (570, 600, 0.25), 192: (530, 600, 0.24)}
 _PORTABLE = 1.28  # times as long as the Hopper kernels
 _IN_A_STEP = 0.95  # of a copy's rate, in the passes that only move memory
-UNTIMED_FLOPS, UNTIMED_BYTES = 0.3, 0.6  # of the peaks, in a kernel that has never been timed: an assumption
+UNFITTED_FLOPS, UNFITTED_BYTES = 0.3, 0.6  # of the peaks, in a kernel with no rate of its own: an assumption
 _LINK_SHARE, _LINK_DELAY, _NETWORK_DELAY = 0.75, 3e-6, 8e-6  # the delays are for each hop
 
 
@@ -73,9 +73,9 @@ class Rates:
     def moving(self, count: float) -> float:
         return count / (self.gpu.memory_tb_s * 1e12 * self.gpu.memory_share * _IN_A_STEP) + KERNEL
 
-    def untimed(self, moved: float, multiplies: float) -> float:
+    def unfitted(self, moved: float, multiplies: float) -> float:
         peak = self.gpu.bf16_tflops if self.width == 2 else self.gpu.fp32_tflops
-        return max(2 * multiplies / (peak * UNTIMED_FLOPS), moved / (self.gpu.memory_tb_s * UNTIMED_BYTES)) / 1e12
+        return max(2 * multiplies / (peak * UNFITTED_FLOPS), moved / (self.gpu.memory_tb_s * UNFITTED_BYTES)) / 1e12
 
     def quantizing(self, recipe: Recipe, read: float, written: float, measured: bool = False) -> float:
         """A source that is `measured` comes with its largest magnitude."""

@@ -38,12 +38,12 @@ class _Recurrence:
         ops.append(passes.moving(0, 2 * projected, 0.1e-3)._replace(scratch=2 * projected))  # joins the gradients
         saved = convolved + projected * has_gate if traded else projected
         works = Work(2 * convolved), Work(5 * convolved)
-        conv = passes.untimed(*works, 9 if traded else 4, saved=saved, scratch=2 * convolved + self.out * has_gate)
+        conv = passes.unfitted(*works, 9 if traded else 4, saved=saved, scratch=2 * convolved + self.out * has_gate)
         return [*ops, *self.trade(convolved, 5), conv]
 
     def norm(self, own_gate: bool = False) -> Op:
         out = self.out
-        return self._passes.untimed(Work(3 * out), Work(5 * out), 3, saved=out * (1 + own_gate), scratch=3 * out)
+        return self._passes.unfitted(Work(3 * out), Work(5 * out), 3, saved=out * (1 + own_gate), scratch=3 * out)
 
     def delta_rule(self, key_dim: int, value_dim: int, by_channel: bool) -> list[Op]:
         """fla-core's kernels hand several tensors of the keys' and the values' size from one to the next."""
@@ -52,12 +52,12 @@ class _Recurrence:
         decays = heads * (key_dim if by_channel else 1)
         projected, running = decays * passes.width, 4 * decays
         works = Work(projected + running), Work(2 * projected + running)
-        decay = passes.untimed(*works, 5, saved=projected * by_channel + 4 * heads, scratch=running + convolved)
+        decay = passes.unfitted(*works, 5, saved=projected * by_channel + 4 * heads, scratch=running + convolved)
         multiplies = heads * (3 * key_dim * value_dim + CHUNK * (3 * key_dim + 2 * value_dim))
         moved = 4 * convolved + 2 * (keys + states + square) + 5 * values + 4 * running
         # In the backward pass, KDA has the gradients of Q, K and two squares in FP32.
         inner = 8 * heads * (key_dim + CHUNK) + running if by_channel else 3 * keys
-        rule = passes.untimed(
+        rule = passes.unfitted(
             Work(moved, multiplies), Work(2.5 * moved, 3 * multiplies), 24,
             saved=convolved + running + square * (1 + by_channel),
             scratch=values + convolved + running + self.out * (not by_channel),
@@ -73,7 +73,7 @@ def state_space(passes: Passes, mixer: StateSpaceSpec) -> Branch:
     # The backward pass makes the states again, and their gradients.
     works = Work(2 * convolved + values + 2 * states, multiplies), Work(7 * convolved + 6 * states, 3 * multiplies)
     saved, workspace = convolved + 8 * part.heads, 2 * states + 16 * part.heads
-    scan = passes.untimed(*works, 14, saved=saved, scratch=values + convolved + out, workspace=workspace)
+    scan = passes.unfitted(*works, 14, saved=saved, scratch=values + convolved + out, workspace=workspace)
     ops = [*part.project(), scan, *part.trade(values, 1)]
     if passes.split.tensor.ranks <= (mixer.groups if mixer.grouped_norm else 1):
         ops.append(part.norm())

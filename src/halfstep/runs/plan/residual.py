@@ -41,7 +41,7 @@ def _added(passes: Passes, spec: ResidualSpec, stream: Stream) -> Rule:
         return Rule(passes.norm, [], [], passes.norm())
     branch, state = stream.branch, stream.state
     works = Work(2 * branch + 2 * state), Work(2 * branch + 3 * state)
-    read = passes.untimed(*works, saved=state, scratch=2 * branch + state)
+    read = passes.unfitted(*works, saved=state, scratch=2 * branch + state)
     leave = passes.moving(2 * branch + 5 * state, 2 * branch + 6 * state, 0.5e-3)
     return Rule(lambda _: [read], [], [], [leave._replace(saved=state, scratch=3 * state)])
 
@@ -49,8 +49,10 @@ def _added(passes: Passes, spec: ResidualSpec, stream: Stream) -> Rule:
 def _scaled(passes: Passes, spec: ScaledSpec, stream: Stream) -> Rule:
     """A write keeps its branch and the stream that was read. A block's first is one pass with the next norm."""
     branch, state, wide = stream.branch, stream.state, _added(passes, spec, stream)
-    read = passes.untimed(Work(branch + state / 2), Work(branch + 1.5 * state), saved=state, scratch=2 * branch + state)
-    write = passes.untimed(Work(branch + 2 * state), Work(2 * branch + 3 * state), 1, saved=branch, scratch=2 * state)
+    read = passes.unfitted(
+        Work(branch + state / 2), Work(branch + 1.5 * state), saved=state, scratch=2 * branch + state
+    )
+    write = passes.unfitted(Work(branch + 2 * state), Work(2 * branch + 3 * state), 1, saved=branch, scratch=2 * state)
     enter = passes.moving(branch + 3 * state, branch + 9 * state, 0.3e-3)._replace(saved=state * (not passes.frozen))
     return Rule(lambda _: [read], [write], [enter], wide.leave)
 
@@ -59,9 +61,9 @@ def _hyper(passes: Passes, spec: HyperSpec, stream: Stream) -> Rule:
     branch, state, logits = stream.branch, stream.state, (2 + spec.streams) * spec.streams
     mapping, gates = passes.held * spec.streams * passes.hidden * logits, 8 * passes.held * logits
     works = Work(2 * state + branch, mapping), Work(5 * state + 2 * branch, 2 * mapping)
-    read = passes.untimed(*works, 6, saved=state + gates, scratch=state + branch)
+    read = passes.unfitted(*works, 6, saved=state + gates, scratch=state + branch)
     works = Work(2 * state + branch), Work(3 * state + 2 * branch)
-    write = passes.untimed(*works, saved=branch, scratch=2 * state)
+    write = passes.unfitted(*works, saved=branch, scratch=2 * state)
 
     def norm(pending: bool) -> Op:
         return passes.moving((2 - pending) * branch, 3 * branch, 0.35e-3)._replace(saved=branch, scratch=2 * branch)

@@ -43,7 +43,7 @@ def _choose(passes: Passes, mixer: MixerSpec, lists: float, queries: float, plac
     # Queries are turned or normed first. Scores are written once, and read about three times.
     forward = Work(3 * queries + 16 * lists * places / rows / 2 + 4 * lists * count, multiplies)
     backward = Work(2 * queries * _learns(passes))
-    return passes.untimed(forward, backward, 12, scratch=queries + max(queries, scores + 4 * lists * count))
+    return passes.unfitted(forward, backward, 12, scratch=queries + max(queries, scores + 4 * lists * count))
 
 
 def _distil(passes: Passes, attended: Work, scored: Work, queries: float, slots: float) -> list[Op]:
@@ -52,7 +52,7 @@ def _distil(passes: Passes, attended: Work, scored: Work, queries: float, slots:
         return []
     forward = Work(attended.moved + scored.moved + 20 * slots, attended.multiplies + scored.multiplies)
     backward = Work(5 * scored.moved + 4 * slots, 3 * scored.multiplies)  # with atomic adds in FP32
-    return [passes.untimed(forward, backward, 10, saved=queries + 4 * slots, scratch=max(queries, 4 * slots))]
+    return [passes.unfitted(forward, backward, 10, saved=queries + 4 * slots, scratch=max(queries, 4 * slots))]
 
 
 def _indexed(
@@ -69,7 +69,7 @@ def _indexed(
     backward = Work(3 * (q + out) + 2 * fetched + apart, pairs * tile * (3 * key_dim + 2 * value_dim))
     each = slots * (2 * heads * width + 4 * key_dim * passes.config.run.deterministic)
     launches = 5 + 4 * bool(spanned) + 4 * int(-(-tokens * each // WORKSPACE))
-    return passes.untimed(
+    return passes.unfitted(
         forward, backward, launches, saved=q + out + table + 4 * tokens * heads,
         scratch=q + out + table * (1 + 4 / width) + 4 * tokens * heads, workspace=min(tokens * each, WORKSPACE),
     )  # fmt: skip
@@ -83,7 +83,7 @@ def _nearby(passes: Passes, mixer: SparseLatentSpec, heads: int, q: float) -> Op
     forward = Work(q + kv + out, pairs * (key_dim + mixer.v_dim))
     backward = Work(3 * (q + kv + out), pairs * (4 * key_dim + 3 * mixer.v_dim))
     scratch = q + kv + out + each * mixer.rotary_dim * passes.width
-    return passes.untimed(forward, backward, 20, saved=q + kv + kept, scratch=scratch, kept=kept)
+    return passes.unfitted(forward, backward, 20, saved=q + kv + kept, scratch=scratch, kept=kept)
 
 
 def _by_head(passes: Passes, heads: int, inputs: int, outputs: int, trained: bool) -> Op:
@@ -97,7 +97,7 @@ def _pool(passes: Passes, projected: float, rows: float, trained: bool = True) -
     """With the windows' places, and the norm and RoPE of the `rows`. Both sizes are bytes."""
     saved = rows + projected * (passes.split.context.ranks > 1)  # or else that is a view of what is saved already
     works = Work(projected + 5 * rows), Work((5 * projected + 4 * rows) * trained)
-    return passes.untimed(*works, 12, saved=saved * trained, scratch=2 * projected)
+    return passes.unfitted(*works, 12, saved=saved * trained, scratch=2 * projected)
 
 
 def sparse_latent(passes: Passes, mixer: SparseLatentSpec) -> Branch:
@@ -119,7 +119,7 @@ def sparse_latent(passes: Passes, mixer: SparseLatentSpec) -> Branch:
     q = tokens * heads * (mixer.plain_dim + mixer.rotary_dim) * width
     trained = not passes.frozen or "mixer.kv_up" in passes.unit.adapted
     ops += passes.linear("mixer.q_up", tokens)
-    ops += [passes.untimed(Work(2 * q), Work(2 * q), 6, scratch=2 * q)] if mixer.rope else []
+    ops += [passes.unfitted(Work(2 * q), Work(2 * q), 6, scratch=2 * q)] if mixer.rope else []
     if mixer.expands(passes.config.data.seq_len) and whole == tokens and (mixer.borrows or not _learns(passes)):
         ops += [*passes.linear("mixer.kv_up", tokens), _nearby(passes, mixer, heads, q)]
         return Branch(None, ops + attention.output(passes, shared=True))
@@ -146,7 +146,7 @@ def compressed(passes: Passes, mixer: CompressedSpec) -> Branch:
     ops += passes.gather(projected, split.tensor)
     # The keys' norm keeps a view of the projection, and so all of it.
     works = Work(4 * (latent + keys)), Work(3 * (latent + keys) + 2 * projected)
-    ops.append(passes.untimed(*works, 12, saved=projected + latent, scratch=2 * projected))
+    ops.append(passes.unfitted(*works, 12, saved=projected + latent, scratch=2 * projected))
     ops += passes.gather((projected - latent) * split.context.ranks, split.context)
     ops += [_pool(passes, sum(pooled) * split.context.ranks, rows * mixer.head_dim * width)] if mixer.rate else []
     spanned, listed, slots, lesson = _seen(passes, mixer.window), 0.0, 0, []
@@ -166,10 +166,10 @@ def compressed(passes: Passes, mixer: CompressedSpec) -> Branch:
     elif mixer.rate:
         spanned += _seen(passes) / mixer.rate
 
-    ops += [*passes.linear("mixer.q_up", tokens), passes.untimed(Work(2 * q), Work(3 * q), scratch=3 * q)]
+    ops += [*passes.linear("mixer.q_up", tokens), passes.unfitted(Work(2 * q), Work(3 * q), scratch=3 * q)]
     ops.append(_indexed(passes, heads, mixer.head_dim, mixer.head_dim, whole + rows, spanned, listed, slots))
     # The heads are turned back for each of the layer's three GEMMs.
-    ops.append(passes.untimed(Work(2 * q), Work(2 * q * (2 - passes.frozen)), 2 + mixer.groups, scratch=2 * q))
+    ops.append(passes.unfitted(Work(2 * q), Work(2 * q * (2 - passes.frozen)), 2 + mixer.groups, scratch=2 * q))
     *_, narrowing = passes.linear("mixer.group_out", tokens, shared=True)
     ops.append(narrowing._replace(kept=0, deferred=(narrowing.deferred + q) * (not passes.frozen)))
     return Branch(None if indexer else "mixer.project", ops + lesson + attention.output(passes, shared=False))
@@ -191,7 +191,7 @@ def block_sparse(passes: Passes, mixer: BlockSparseSpec) -> Branch:
     works = Work(2 * q + 2 * fetched, 2 * multiplies), Work((5 + 2 * mixer.blocks) * q + 2 * fetched, 7 * multiplies)
     saved, order = 2 * q + table + 4 * (tokens * heads + lists * mixer.blocks), 32 * lists * mixer.blocks
     scratch, kept = 2 * q + table * (1 + 4 / width), q + 4 * tokens * heads
-    ops.append(passes.untimed(*works, 16, saved=saved, scratch=scratch, workspace=order, kept=kept))
+    ops.append(passes.unfitted(*works, 16, saved=saved, scratch=scratch, workspace=order, kept=kept))
     scored = Work(read * mixer.index_dim * width, read * mixer.index_dim * _LEAST_HEADS)
     ops += _distil(passes, Work(fetched, multiplies), scored, 2 * asks, lists * mixer.reach)
     return Branch(None, ops + attention.output(passes, shared=True))

@@ -6,6 +6,7 @@ A rank's blocks are in a safetensors file or, from the JAX backend, in an Orbax 
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -61,15 +62,15 @@ class Blocks(Tensors):
             raise _unreadable(index, error) from None
         self._readers: dict[int, Callable[[str], Any]] = {}
 
+    @abstractmethod
     def _open(self, path: Path) -> Callable[[str], Any]:
         """What maps the tensors of a safetensors file, by name."""
-        raise NotImplementedError
 
-    def _from_numpy(self, array: np.ndarray) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _from_numpy(self, array: np.ndarray) -> Any: ...
 
-    def _empty(self, like: Any, shape: tuple[int, ...]) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _empty(self, like: Any, shape: tuple[int, ...]) -> Any: ...
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(_stops(self._table(name))[0].tolist())
