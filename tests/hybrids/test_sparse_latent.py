@@ -55,12 +55,12 @@ def test_products_by_head_pass_further_channels_on():
     assert torch.autograd.gradcheck(by_head, (x, matrices), fast_mode=True)
 
 
-def test_flops_count_the_chosen_keys_and_an_indexer_that_only_goes_forward():
+@pytest.mark.parametrize(("length", "channels"), [(8192, 192 + 128), (8193, 576 + 512)], ids=["masked", "absorbed"])
+def test_flops_count_the_chosen_keys_and_an_indexer_that_only_goes_forward(length, channels):
     spec = spec_of(PRESETS["deepseek-v3.2"], num_hidden_layers=1)
     dense = spec_of(PRESETS["deepseek-v3"], num_hidden_layers=1)
-    length, kept = 8192, 2048
-    pairs = length**2 / 2
-    attention = 6 * 128 * ((pairs - (length - kept) ** 2 / 2) * (576 + 512) - pairs * (192 + 128))
+    pairs, kept = length**2 / 2, 2048
+    attention = 6 * 128 * ((pairs - (length - kept) ** 2 / 2) * channels - pairs * (192 + 128))
     indexer = 2 * (pairs * 64 * 128 + length * (1536 * 64 * 128 + 7168 * (128 + 64)))
     assert training_flops(spec, [length]) - training_flops(dense, [length]) == pytest.approx(attention + indexer)
 

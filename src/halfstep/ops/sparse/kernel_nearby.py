@@ -93,7 +93,7 @@ def _nearby_forward(
         weights, decay = tl.exp2(dots * factor - shift[:, None]), tl.exp2(peak - shift)
         peak, total = higher, total * decay + tl.sum(weights, 1)
         mixed = product(weights.to(q.dtype), _load(V, head, key, tokens, STEP), mixed * decay[:, None])
-    share, log_total = softmax_end(peak, total, float("-inf"))
+    share, log_total = softmax_end(peak, total, tl.full((OWN,), float("-inf"), tl.float32))
     _store(Out, head, first, tokens, mixed * share[:, None])
     tl.store(lse + queries.to(tl.int64) * H + head, log_total, queries < tokens)
     tl.store(peaks + queries.to(tl.int64) * H + head, peak / LOG2_E, queries < tokens)
@@ -156,15 +156,18 @@ def _parts(x_THD: Tensor, plain: int) -> list[Part]:
     return [_part(x_THD[..., :plain]), _part(x_THD[..., plain:])]
 
 
-def _launch(
-    name: str, kernel: Any, q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, bounds: Tensor, *rest: Any
-) -> None:
-    (tokens, heads, width), tiles = q.shape, walk(name, q)
-    k, v = _parts(kv, plain := width - shared.shape[1])
-    kernel[(triton.cdiv(tokens, tiles.own), heads)](
-        *_parts(q, plain), k, _part(shared[:, None].expand(-1, heads, -1)), v, bits, bounds, len(bits), tokens, *rest,
-        heads, tiles.own, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+def _inputs(q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, bounds: Tensor, scale: float) -> list[Any]:
+    (tokens, heads, width), rotary = q.shape, shared.shape[1]
+    k, v = _parts(kv, width - rotary)
+    shared_part = _part(shared[:, None].expand(-1, heads, -1))
+    return [*_parts(q, width - rotary), k, shared_part, v, bits, bounds, len(bits), tokens, scale]
+
+
+def _tiled(kernel: str, q: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid, and the options."""
+    (tokens, heads, _), (own, step, warps, stages) = q.shape, walk(kernel, q)
+    options = {"H": heads, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": stages}
+    return (triton.cdiv(tokens, own), heads), options
 
 
 def nearby_bits(chosen: Tensor, _: int, bits: Tensor, starts: Tensor) -> None:
@@ -176,16 +179,19 @@ def nearby_attention_forward(
     q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, starts: Tensor, scale: float, out: Tensor, lse: Tensor,
     peaks: Tensor,
 ) -> None:  # fmt: skip
-    _launch("forward", _nearby_forward, q, kv, shared, bits, starts, scale, _part(out), lse, peaks)
+    grid, options = _tiled("forward", q)
+    _nearby_forward[grid](*_inputs(q, kv, shared, bits, starts, scale), _part(out), lse, peaks, **options)
 
 
 def nearby_backward(
     grad: Tensor, q: Tensor, kv: Tensor, shared: Tensor, bits: Tensor, starts: Tensor, lse: Tensor, means: Tensor,
     scale: float, grad_q: Tensor, grad_kv: Tensor, grad_shared: Tensor,
 ) -> None:  # fmt: skip
-    plain, given = q.shape[2] - shared.shape[1], (scale, _part(grad), lse.T.contiguous(), means.T.contiguous())
-    _launch("grad_q", _nearby_grad_q, q, kv, shared, bits, starts, *given, *_parts(grad_q, plain))
+    plain, given = q.shape[2] - shared.shape[1], (_part(grad), lse.T.contiguous(), means.T.contiguous())
+    grid, options = _tiled("grad_q", q)
+    _nearby_grad_q[grid](*_inputs(q, kv, shared, bits, starts, scale), *given, *_parts(grad_q, plain), **options)
     keys = torch.arange(len(q), dtype=torch.int32, device=q.device)
     stops = torch.searchsorted(starts, keys, right=True, out_int32=True)  # no query from there on reads the key
-    to_k, to_v = _parts(grad_kv, plain)
-    _launch("grad_kv", _nearby_grad_kv, q, kv, shared, bits, stops, *given, to_k, _part(grad_shared), to_v)
+    (grid, options), (to_k, to_v) = _tiled("grad_kv", q), _parts(grad_kv, plain)
+    results = to_k, _part(grad_shared), to_v
+    _nearby_grad_kv[grid](*_inputs(q, kv, shared, bits, stops, scale), *given, *results, **options)
