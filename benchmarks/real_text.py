@@ -21,6 +21,8 @@ SETTINGS = "model.source=small data.seq_len=2048 train.global_batch=8 train.micr
 SETTINGS += " optim.warmup_steps=64 train.eval_every=160 train.cuda_graph=true checkpoint.every=0"
 SEEDS = {f"bf16-{seed}": [f"run.seed={seed}"] for seed in range(3)}
 RUNS = SEEDS | {name: [f"precision.recipe={name}"] for name in RECIPES}
+OPT_INS = {f"fp8-{key}": ["precision.recipe=fp8-current", f"precision.{key}=true"] for key in ("head", "attention")}
+RUNS |= OPT_INS
 RUNS["reference"] = ["run.kernels=reference", "train.steps=20", "train.eval_every=0", "train.micro_batch=2"]
 RUNS["reference"] += ["train.cuda_graph=false"]
 MOE = ["model.source=small-moe", "train.steps=400", "train.eval_every=100"]
@@ -50,7 +52,7 @@ def plot(curves: dict[str, dict[int, float]], out: Path) -> None:
         seeds = list(zip(*(line for name, line in lines.items() if name in SEEDS), strict=True))
         band = [min(each) for each in seeds], [max(each) for each in seeds]
         axes.fill_between(steps, *band, color="#9ca3af", alpha=0.5, label=f"BF16, {len(seeds[0])} seeds")
-        for name in (name for name in RECIPES if name in lines):
+        for name in (name for name in (*RECIPES, *OPT_INS) if name in lines):
             axes.plot(steps, lines[name], "--" if name.endswith("fp4") else "-", linewidth=1.3, label=name)
         axes.set_xlabel("step")
         axes.spines[["top", "right"]].set_visible(False)

@@ -15,7 +15,7 @@ from halfstep.models.mixers import MIXERS
 from halfstep.nn.mixer import Documents
 from halfstep.nn.rotary import Rotary
 from halfstep.ops import backends
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import gluon_refusal
 from halfstep.spec.mixers.attention import AttentionSpec
 from halfstep.spec.mixers.latent import LatentSpec
 

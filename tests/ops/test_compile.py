@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 import halfstep
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import gluon_refusal
 
 pytest.importorskip("triton")
 from support.compile_kernels import TARGETS
 
 pytestmark = pytest.mark.compile
 GLUON = ("_attention_hopper", "attention_hopper", "_attention_transpose_values")
-HOPPER_ONLY = ("_gemm_glu", "_grouped_hopper", *GLUON)
+GLUON += ("_glu_gluon", "_head_gluon", "_grouped_gluon", "_measure_glu")
+HOPPER_ONLY = ("_gemm_glu", "_head", "_grouped_hopper", *GLUON)
 SWIZZLED_ALIKE = ("_hyper", "_index", "_span", "_chosen", "_block", "_ssd", "_mix_neighbours", "_taps")
 ATTENTION = ("attention", "decode")
 OTHERS = ("layers", "quantizers", "gemms", "grouped_gemms", "mixtures")

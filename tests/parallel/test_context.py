@@ -16,7 +16,7 @@ from halfstep.comm.transfer import Transfer
 from halfstep.models.recompute import recomputed
 from halfstep.ops import backends
 from halfstep.ops.attention import partial
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import gluon_refusal
 from halfstep.parallel.context import attention_across
 
 METHODS = ["ring", "all-to-all"]

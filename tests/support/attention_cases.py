@@ -6,16 +6,14 @@ from itertools import accumulate
 
 import torch
 
-from halfstep import hardware
 from halfstep.ops import attention
-from halfstep.ops.attention import fused
 from halfstep.ops.attention.dropout import draw_seed, keep_mask
+from halfstep.ops.hopper import why_no_hopper
 from support.numerics import DEVICE, randn
 
 
 def kernel_backends():
-    hopper = hardware.nvidia_generation(torch.device(DEVICE)) == 9 and fused.gluon_refusal() is None
-    return ["triton", "hopper"] if hopper else ["triton"]
+    return ["triton"] if why_no_hopper(torch.device(DEVICE)) else ["triton", "hopper"]
 
 
 @dataclass

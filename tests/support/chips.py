@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halfstep import hardware
+from halfstep.ops import hopper
 
 
 def pretend(monkeypatch, arch):
@@ -12,3 +13,4 @@ def pretend(monkeypatch, arch):
         if torch.cuda.is_available():
             pytest.skip("only the interpreter can stand in for another chip")
         monkeypatch.setattr(hardware, "chip", lambda _: hardware.Chip(arch, arch, 2))
+        monkeypatch.setattr(hopper, "_TRITON", "its interpreter")

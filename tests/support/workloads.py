@@ -5,7 +5,7 @@ import torch
 from halfstep import ops
 from halfstep.ops.adamw import Rates, adamw_update
 from halfstep.ops.adamw.deoscillation import Deoscillation
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import gluon_refusal
 from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.lora.packed import Packing, unpack
 from halfstep.ops.loss import Objective
@@ -20,6 +20,7 @@ from halfstep.ops.rotary import split_and_rope
 from halfstep.ops.rotary.latent import latent_heads
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.precision import RECIPES, Recipe
+from halfstep.tools.doctor.calls import Trial, measured_activation
 from support.convolved_workloads import neighbours_and_streams
 from support.decode_workloads import decode  # noqa: F401
 from support.gemm_workloads import (  # noqa: F401
@@ -62,7 +63,12 @@ def layers(arch):
     backward(ops.swiglu(leaf(16, 1024), backend="triton"))
     if arch == "sm90":
         gate_up, down = (GemmWeight.derive(leaf(*shape), torch.bfloat16) for shape in ((512, 256), (256, 256)))
-        backward(mlp(leaf(16, 256), gate_up, down, SWIGLU, backend="triton-gemm"))
+        for backend in ["triton-gemm"] if gluon_refusal() else ["triton-gemm", "hopper"]:
+            backward(mlp(leaf(16, 256), gate_up, down, SWIGLU, backend=backend))
+            labels = torch.zeros(16, dtype=torch.int64)
+            backward(ops.linear_cross_entropy(leaf(16, 16), leaf(128256, 16), labels, backend=backend))
+        if not gluon_refusal():
+            measured_activation(Trial(torch.device("cpu"), "triton"))
     for options in ({}, {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}):
         labels = torch.zeros(16, dtype=torch.int64)
         backward(ops.linear_cross_entropy(leaf(16, 16), leaf(128256, 16), labels, backend="triton", **options))

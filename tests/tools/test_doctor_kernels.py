@@ -12,7 +12,7 @@ from support.numerics import DEVICE
 
 import halfstep
 from halfstep import hardware
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import gluon_refusal
 from halfstep.tools.doctor import examine, verify
 from halfstep.tools.doctor.probes import probes
 
@@ -109,7 +109,9 @@ def test_the_probes_reach_every_op_and_every_kernel():
     found, sources = json.loads(done.stdout), Path(halfstep.__file__).parent.rglob("kernel*.py")
     launched = {name for path in sources for name in re.findall(r"^ +(_?[a-z_\d]+)\[.*\]\(", path.read_text(), re.M)}
     if gluon_refusal():
-        launched = {name for name in launched if not re.search("attention_(hopper|transpose_values)", name)}
+        launched = {
+            name for name in launched if not re.search("attention_(hopper|transpose_values)|_gluon_|_measure_glu", name)
+        }
     assert set(found["kernels"]) == launched
     assert set(found["missed"]) - WRAPPERS == IN_CUBLAS
 

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 from support import runs
 
+from halfstep import InputError, ops
 from halfstep.ops.linear import weight as gemm_weight
 from halfstep.runs import resume
+from halfstep.runs.resolve import resolve
 from halfstep.spec.precision import RECIPES
 from halfstep.training.step import Trainer
 
@@ -140,3 +142,35 @@ def test_a_tied_head_is_quantized_with_any_vocabulary():
     for key in ("loss", "grad_norm"):
         ours, plain = ([record[key] for record in runs.records(folder)] for folder in ("run", "plain"))
         assert ours != plain and ours == pytest.approx(plain, rel=0.05)
+
+
+def test_attention_is_quantized_where_its_last_layer_is(monkeypatch):
+    asked, attention = [], ops.attention
+    monkeypatch.setattr(ops, "attention", lambda *qkv, **how: asked.append(how.get("fp8")) or attention(*qkv, **how))
+    common = ("precision.recipe=fp8-current", "model.layers=2", "precision.first_blocks=1", "train.eval_every=0")
+    runs.train(*common, "run.dir=plain")
+    assert not any(asked)
+    asked.clear()
+    runs.train(*common, "precision.attention=true")
+    assert asked[:4] == [False, True, False, True]
+    plain, quantized = ([record["grad_norm"] for record in runs.records(folder)] for folder in ("plain", "run"))
+    assert quantized != plain and quantized == pytest.approx(plain, rel=0.05)
+    asked.clear()
+    scored = runs.cli("eval", "run", "text.jsonl", "precision.recipe=fp8-row", "precision.attention=true")
+    assert scored.code == 0 and asked and all(asked)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("precision.recipe=none", "precision.attention needs a precision.recipe"),
+        ("precision.exclude=mixer.out", "precision.attention applies to no block"),
+        ("backend=jax", "backend=jax does not have precision.attention"),
+        ("parallel.context=2", "precision.attention cannot be used with parallel.context"),
+        ("lora.rank=2", "precision.attention has no use under LoRA"),
+    ],
+)
+def test_fp8_attention_is_refused_where_it_would_not_be_honoured(overrides, message):
+    with pytest.raises(InputError, match=message):
+        config = runs.config("precision.recipe=fp8-current", "precision.attention=true", overrides)
+        resolve(config, config.parallel.context)

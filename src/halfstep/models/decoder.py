@@ -12,7 +12,7 @@ from halfstep.models.predictor import Predictor, look_ahead
 from halfstep.models.recompute import recomputed
 from halfstep.nn.embedding import Embedding
 from halfstep.nn.matrix import Matrix
-from halfstep.nn.mixer import Angles, Documents
+from halfstep.nn.mixer import Angles, Documents, Mixer
 from halfstep.nn.norm import RMSNorm
 from halfstep.nn.residual import joined, stream_ends
 from halfstep.nn.rotary import Rotary
@@ -52,6 +52,11 @@ class Decoder(nn.Module):
         for name, parameter in self.named_parameters():
             if in_indexer(name):
                 parameter.requires_grad_(trained)
+
+    def attend_in_fp8(self, mixers: Container[str]) -> None:
+        for name, layer in self.named_modules():
+            if isinstance(layer, Mixer):
+                layer.fp8 = name in mixers
 
     @property
     def output(self) -> Matrix:

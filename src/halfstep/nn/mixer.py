@@ -79,6 +79,8 @@ class Mixer(nn.Module):
     peaks: Tensor | None = None
     # Set where other ranks hold the rest of each document's tokens.
     shared_attention: SharedAttention | None = None
+    # Whether `attend` quantizes its inputs. A cache never does.
+    fp8 = False
 
     @property
     def sole_reader(self) -> nn.Module | None:
@@ -112,7 +114,7 @@ class Mixer(nn.Module):
                 q, k, v = (heads.unflatten(0, (-1, documents.longest)) for heads in (q, k, v))
             if cache is not None:
                 return cache.attend(q, k, v, **options).reshape(tokens, -1)
-            options.update(cu_seqlens=documents.cu_seqlens, max_seqlen=documents.longest)
+            options.update(cu_seqlens=documents.cu_seqlens, max_seqlen=documents.longest, fp8=self.fp8)
             if peaks_H is None:
                 return ops.attention(q, k, v, **options).reshape(tokens, -1)
             mixed, found_H = ops.attention(q, k, v, return_max_logits=True, **options)

@@ -20,7 +20,7 @@ from halfstep.spec.grid import Grid
 from halfstep.spec.jax_layout import missing_features
 from halfstep.spec.layouts import changed, grid_for, micro_batch_for
 from halfstep.spec.model import ModelSpec, MoeSpec, RouterSpec
-from halfstep.spec.policy import quantized_layers
+from halfstep.spec.policy import quantized_attention, quantized_layers
 from halfstep.spec.presets import OPEN_VOCABULARY, PRESETS
 from halfstep.spec.schedule import Schedule
 from halfstep.spec.weights import indexer_count
@@ -237,6 +237,7 @@ def resolve_model(config: Config, text: bool, key: str = "model.source") -> Reso
             foreign = bool(trained_with and model.loads_weights)
             model = _fit(model, tokenizer, config, notes)
     quantized_layers(config.precision, model.spec)
+    quantized_attention(config.precision, model.spec)
     chat = None
     if config.train.task == "sft":
         if tokenizer is None or not text:

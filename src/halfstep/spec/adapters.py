@@ -97,8 +97,8 @@ def base_recipe(config: PrecisionConfig) -> Recipe | None:
 
 def check_lora(precision: PrecisionConfig, others: Mapping[str, object]) -> None:
     """`others` has the keys that need a base that is trained, with values that are true where they are in use."""
-    unused = ("format", "stochastic_rounding", "hadamard", "fp8_activations", "head", "deoscillation_period")
-    for key in unused:
+    unused = ("format", "stochastic_rounding", "hadamard", "fp8_activations", "deoscillation_period")
+    for key in (*unused, "head", "attention"):
         if getattr(precision, key) != PrecisionConfig.model_fields[key].default:
             raise InputError(f"precision.{key} has no use under LoRA, where a recipe only stores the blocks' weights.")
     if precision.recipe == "fp8-delayed":

@@ -276,13 +276,15 @@ class PrecisionConfig(Section):
     """This many blocks at the end stay unquantized."""
     head: bool = False
     """Quantize the head's GEMMs too."""
+    attention: bool = False
+    """Attend in FP8, wherever `mixer.out` is quantized. Sparse attention and recurrences stay as they are."""
 
     def as_recipe(self) -> Recipe | None:
         return None if self.recipe == "none" else Recipe(self.recipe, **{key: getattr(self, key) for key in OPTIONS})
 
     @model_validator(mode="after")
     def _options_suit_the_recipe(self) -> Self:
-        for key in (*OPTIONS, "exclude", "first_blocks", "last_blocks", "head"):
+        for key in (*OPTIONS, "exclude", "first_blocks", "last_blocks", "head", "attention"):
             if getattr(self, key) == type(self).model_fields[key].default:
                 continue
             if self.recipe == "none":

@@ -73,6 +73,7 @@ def missing_features(config: Config, model: ModelSpec) -> Iterator[str]:
         "optim.moments=bf16": optim.moments != "fp32",
         "optim.qk_clip": optim.qk_clip,
         "precision.deoscillation_period": config.precision.deoscillation_period,
+        "precision.attention": config.precision.attention,
         "lora.rank": config.lora.rank,
         "model.mtp": model.predictors,
         "parallel.pipeline": parallel.pipeline > 1,

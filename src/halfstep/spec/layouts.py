@@ -120,6 +120,8 @@ def _problems(config: Config, model: ModelSpec, world: int) -> Iterator[str]:
     yield from _model_problems(parallel, model)
     if config.backend == "jax":
         yield from learner_problems(config, model, _grid(config, model, world))
+    if config.precision.attention and parallel.context > 1:
+        yield "precision.attention cannot be used with parallel.context, whose ranks attend in 16 bits"
     if config.precision.deoscillation_period and world > 1:
         yield from _deoscillation_problems(config, model, _grid(config, model, world))
 

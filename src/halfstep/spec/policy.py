@@ -5,11 +5,15 @@ from fnmatch import fnmatchcase
 
 from halfstep.errors import InputError, did_you_mean
 from halfstep.spec.config import PrecisionConfig
+from halfstep.spec.mixers.attention import AttentionSpec
+from halfstep.spec.mixers.convolved import ConvolvedSpec
 from halfstep.spec.mixers.indexer import in_indexer
+from halfstep.spec.mixers.latent import LatentSpec
 from halfstep.spec.model import ModelSpec
 from halfstep.spec.weights import weight_table
 
 HEAD = "head"
+_DENSE = (AttentionSpec, LatentSpec, ConvolvedSpec)  # and not their sparse subclasses
 
 
 def quantized_layers(config: PrecisionConfig, model: ModelSpec) -> list[str]:
@@ -34,6 +38,18 @@ def quantized_layers(config: PrecisionConfig, model: ModelSpec) -> list[str]:
             f"precision.exclude leave out all {len(model.blocks)} blocks."
         )
     return chosen + [HEAD] * config.head
+
+
+def quantized_attention(config: PrecisionConfig, model: ModelSpec) -> list[str]:
+    """The mixers that attend in FP8, such as `blocks.0.mixer`."""
+    if not config.attention:
+        return []
+    layers, kinds = quantized_layers(config, model), {"blocks": model.blocks, "predictors": model.predictors}
+    mixers = [name.removesuffix(".out") for name in layers if name.endswith(".mixer.out")]
+    chosen = [name for name in mixers if type(kinds[name.split(".")[0]][int(name.split(".")[1])].mixer) in _DENSE]
+    if not chosen:
+        raise InputError("precision.attention applies to no block: none has dense attention and a quantized mixer.out.")
+    return chosen
 
 
 def without(names: Sequence[str], patterns: Iterable[str], argument: str) -> list[str]:

@@ -21,7 +21,7 @@ from halfstep.runs.progress import say
 from halfstep.runs.resolve import Resolved
 from halfstep.runs.sizing import Data
 from halfstep.spec.counts import parameter_count
-from halfstep.spec.policy import quantized_layers
+from halfstep.spec.policy import quantized_attention, quantized_layers
 from halfstep.training.device import check_fits, explaining_out_of_memory, using
 from halfstep.training.losses import on_device
 
@@ -45,6 +45,7 @@ def _model(run: Resolved, advice: str) -> Iterator[Decoder]:
         for name in quantized_layers(config.precision, model.spec):
             layers[name].set_recipe(config.precision.as_recipe())
             layers[name].stage(dtype)
+        model.attend_in_fp8(quantized_attention(config.precision, model.spec))
         yield model
 
 

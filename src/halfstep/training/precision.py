@@ -14,7 +14,7 @@ from halfstep.parallel.part import Part
 from halfstep.parallel.scales import share_observations, split_operands
 from halfstep.runs.checkpoints import Checkpoint
 from halfstep.spec.config import PrecisionConfig
-from halfstep.spec.policy import quantized_layers
+from halfstep.spec.policy import quantized_attention, quantized_layers
 
 
 class Quantization:
@@ -22,6 +22,7 @@ class Quantization:
         model, self._part, self._device = part.model, part, part.mesh.device
         layers = {} if part.base else model.gemm_layers()  # a frozen base is only stored quantized
         self.layers = {name: layers[name] for name in quantized_layers(config, model.spec) if name in layers}
+        model.attend_in_fp8(quantized_attention(config, model.spec))
         recipe = config.as_recipe()
         names = {layer: name for name, layer in model.named_modules()}  # a tied head has the embedding's
         self._pieces = {layer: part.pieces[f"{names[layer]}.weight"] for layer in self.layers.values()}

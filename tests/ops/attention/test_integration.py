@@ -9,7 +9,6 @@ from support.numerics import DEVICE, randn, relative_error
 
 from halfstep import ops
 from halfstep.ops import backends, tuning
-from halfstep.ops.attention import fused
 from halfstep.ops.attention.call import Call
 
 pytestmark = pytest.mark.kernel
@@ -159,7 +158,7 @@ def test_tuning_is_opt_in_and_remembered_on_disk(tmp_path, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.skipif("hopper" not in kernel_backends(), reason="needs Hopper")
 def test_another_gluon_falls_back_and_says_so(monkeypatch):
-    monkeypatch.setattr(fused, "_TRITON", "4.0.0")
+    monkeypatch.setattr("halfstep.ops.hopper._TRITON", "4.0.0")
     inputs, cu_seqlens = packed_inputs()
     backends.forget()
     ops.attention(*inputs[:3], cu_seqlens=cu_seqlens)

@@ -56,7 +56,7 @@ def gated_gradients(grad, gate, up, ACTIVATION: tl.constexpr):
     """Those of gate and of up."""
     held_gate, held_up = _clamped(gate, up, ACTIVATION)
     value, slope = _value_and_slope(held_gate, ACTIVATION)
-    grad_gate, grad_up = grad * held_up * slope, grad * value
+    grad_gate, grad_up = grad * (held_up * slope), grad * value
     if ACTIVATION.clamped:
         grad_gate = tl.where(gate > ACTIVATION.limit, 0.0, grad_gate)
         grad_up = tl.where(tl.abs(up) > ACTIVATION.limit, 0.0, grad_up)

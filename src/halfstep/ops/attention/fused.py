@@ -1,6 +1,5 @@
 """Our kernels as PyTorch ops, and the autograd function over them."""
 
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -10,13 +9,11 @@ from halfstep import hardware
 from halfstep.ops import backends
 from halfstep.ops.attention import fp8
 from halfstep.ops.attention.call import FP8_TYPES, Call
+from halfstep.ops.hopper import why_no_hopper
 from halfstep.ops.library import kernel_op
 from halfstep.ops.modes import first_order
 
 _LAUNCH = "halfstep.ops.attention.launch"
-# Gluon's API and its barrier rules move between releases, and a kernel that compiles may still hang.
-_GLUON_RELEASE = "3.6"
-_TRITON = next((found.version for found in metadata.distributions(name="triton")), "another build")
 
 
 def portable_refusal(q: Tensor, out_dtype: torch.dtype) -> str | None:
@@ -27,15 +24,8 @@ def portable_refusal(q: Tensor, out_dtype: torch.dtype) -> str | None:
     return backends.triton_refusal(q, out_dtype)
 
 
-def gluon_refusal() -> str | None:
-    fits = _TRITON.startswith(f"{_GLUON_RELEASE}.")
-    return None if fits else f"it needs the Gluon of Triton {_GLUON_RELEASE}, not {_TRITON}"
-
-
 def hopper_refusal(q: Tensor, k: Tensor, v: Tensor, call: Call) -> str | None:
-    if hardware.nvidia_generation(q.device) != 9:
-        return "it needs a Hopper GPU"
-    if refusal := gluon_refusal():
+    if refusal := why_no_hopper(q.device):
         return refusal
     if call.softcap or call.scale <= 0 or any(feature is not None for feature in (call.slopes, call.bias, call.seed)):
         return "it takes no soft cap, ALiBi, bias, dropout or negative scale"

@@ -1,5 +1,6 @@
 """The grouped products in Triton. The grids fit any split, and each tile looks its group up on the device."""
 
+import importlib
 from typing import Any
 
 import triton
@@ -9,6 +10,7 @@ from torch import Tensor
 from halfstep.ops.grouped.hopper import kernel_gradient, kernel_product
 from halfstep.ops.grouped.hopper.kernel_parts import SCALE_STRIDES, hopper_takes
 from halfstep.ops.grouped.products import Split
+from halfstep.ops.hopper import why_no_hopper
 from halfstep.ops.kernel_tiles import zeros
 from halfstep.ops.matmul.kernel_operands import Operand, prepare
 from halfstep.ops.matmul.kernel_tile import corner, factors, plan_for, scale_rows, store, sum_products
@@ -105,6 +107,14 @@ def _grouped_sums(X, Bounds, Out, columns, ROWS: tl.constexpr, COLUMNS: tl.const
     tl.store(Out + group.to(tl.int64) * columns + column, tl.sum(total, 0), column < columns)
 
 
+def _in_gluon(*operands: Operand) -> Any:
+    """The kernels for operands with one scale a group, if they run here."""
+    takes = all(one.scheme and one.scheme.scaling == "tensor" for one in operands)
+    if not takes or why_no_hopper(operands[0].data.device):
+        return None
+    return importlib.import_module("halfstep.ops.grouped.hopper.kernel_fp8")
+
+
 def product(
     out: Tensor, flat_left: Any, index: Tensor | None, flat_right: Any, split: Split, bias: Tensor | None,
     backward: bool,
@@ -121,6 +131,8 @@ def product(
         left, right = Operand.plain(flat_left[0].contiguous()), Operand.plain(flat_right[0])
         leaps, stack = [right.data.stride(0), 0], right.data
     if hopper_takes(out, left.data, stack if stack.stride(2) == 1 else stack.mT):
+        if backward and bias is None and (gluon := _in_gluon(left, right)):
+            return gluon.input_gradient(out, left, right, split)
         return kernel_product.product(out, left, index, right, stack, leaps[1], split, bias, not backward)
     plan = plan_for(left, right, left.depth, False, not backward)
     _grouped_product[(split.groups.rows // plan.rows * triton.cdiv(out.shape[1], plan.columns),)](
@@ -142,6 +154,8 @@ def gradient(total: Tensor, flat_left: Any, flat_right: Any, indexes: list[Any],
     operands = [operand.data if flat_left[3] else operand.data.T for operand in (left, right)]
     rounds_once = not adds or total.element_size() == 4  # TMA would add in the type of `total`
     if rounds_once and all(x.is_contiguous() for x in operands) and hopper_takes(total, *operands):
+        if total.element_size() == 4 and (gluon := _in_gluon(left, right)):
+            return gluon.weight_gradient(total, left, right, split, adds)
         return kernel_gradient.gradient(total, left, indexes[0], right, indexes[1], edges, unit, adds)
     plan = plan_for(left, right, unit, adds, False)
     _grouped_gradient[(groups * triton.cdiv(rows, plan.rows) * triton.cdiv(columns, plan.columns),)](

@@ -18,7 +18,7 @@ def linear(x_TI: Tensor | Pending, weight: GemmWeight, bias: Tensor | None = Non
         assert isinstance(x_TI, Tensor)
         return exported_linear(x_TI, weight, bias)
     if weight.recipe is not None:
-        return quantized_linear(x_TI, weight, bias, None, backend)[0]
+        return quantized_linear(x_TI, weight, bias, backend)
     assert isinstance(x_TI, Tensor) and weight.master is not None
     with without_autocast(x_TI):
         if backend == "reference" and weight.sink is None:

@@ -2,6 +2,7 @@
 
 When the result is a sum, each token's share of the gradient is known before the backward pass starts. The kernel
 then turns a chunk of logits into its gradient in place, and the head costs three GEMMs, with none repeated.
+On Hopper, `exponentials` does without that kernel's pass too.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,15 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from halfstep.ops.backends import use_triton, wide
+from halfstep.ops.backends import choose, triton_refusal, wide
+from halfstep.ops.hopper import why_no_hopper
 from halfstep.ops.library import kernel_op
 from halfstep.ops.linear import linear
 from halfstep.ops.linear.weight import GemmWeight, add_product, gradient_of
+from halfstep.ops.loss import exponentials
 from halfstep.ops.modes import autocast_input, first_order, without_autocast
 
-# Each chunk reads and writes the whole FP32 weight gradient, so small chunks are slow. The reference keeps
-# several FP32 copies of its chunk.
-CHUNK_LOGITS = {"triton": 2**30, "reference": 2**26}
+# Each chunk reads and writes the whole FP32 weight gradient, so small chunks are slow: these have 8,192 rows of a
+# vocabulary of 160K. The reference keeps several FP32 copies of its chunk.
+CHUNK_LOGITS = {"triton": 5 * 2**28, "reference": 2**26}
 
 
 class Objective(NamedTuple):
@@ -59,11 +62,13 @@ def linear_cross_entropy(
 
     # An FP16 gradient underflows unless it is made after the caller's loss scale is known.
     early = reduction != "none" and not shares_T.requires_grad and hidden_TD.dtype != torch.float16
+    early = early and torch.is_grad_enabled()
+    chosen = _choose(backend, hidden_TD, weight, objective, early)
     with without_autocast(hidden):
-        if not use_triton("linear_cross_entropy", backend, hidden_TD):
+        if chosen == "reference":
             losses_T = _reference_chunks(hidden_TD, weight.to(hidden_TD.dtype), labels_T, objective)
-        elif early and torch.is_grad_enabled():
-            return _SummedLoss.apply(hidden_TD, weight, labels_T, shares_T, objective)
+        elif early:
+            return _SummedLoss.apply(hidden_TD, weight, labels_T, shares_T, objective, chosen)
         else:
             losses_T = _TokenLosses.apply(hidden_TD, weight, labels_T, objective)
     losses_T = losses_T * shares_T
@@ -85,12 +90,15 @@ def backward_cross_entropy(
     `watch` is shown each chunk's hidden states and logits, as a forward hook on the head would be.
     """
     assert weight.master is not None
-    kernels = use_triton("linear_cross_entropy", backend, hidden_TD)
+    in_one_sweep = isinstance(weight.value, Tensor) and watch is None
+    chosen = _choose(backend, hidden_TD, weight.master, objective, in_one_sweep)
+    kernels = chosen != "reference"
     shares_T = hidden_TD.new_ones(labels_T.shape, dtype=torch.float32) * share
-    if kernels and isinstance(weight.value, Tensor) and watch is None:
+    if kernels and in_one_sweep:
+        assert isinstance(weight.value, Tensor)
         with torch.no_grad():
             grad_weight = gradient_of(weight.master) if weight.master.requires_grad else None
-            _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, grad_weight)
+            _, plain_T, grad_TD = _sweep(hidden_TD, weight.value, labels_T, objective, shares_T, grad_weight, chosen)
         hidden_TD.backward(grad_TD)
         return plain_T.sum()
     leaf_TD, total = hidden_TD.detach().requires_grad_(), hidden_TD.new_zeros((), dtype=torch.float32)
@@ -178,6 +186,15 @@ def _check(
         raise ValueError(f"reduction must be mean, sum or none, not {reduction!r}")
 
 
+def _choose(backend: str, hidden_TD: Tensor, weight: Tensor, objective: Objective, early: bool) -> str:
+    refusal = triton_refusal(hidden_TD)
+    in_gemm = refusal or exponentials.refusal(hidden_TD, weight)
+    if not in_gemm and (any(objective[1:]) or not early):
+        in_gemm = "it takes the plain loss of an unquantized head, where the gradient is made at once"
+    refusals = {"hopper": in_gemm or why_no_hopper(hidden_TD.device), "triton-gemm": in_gemm, "triton": refusal}
+    return choose("linear_cross_entropy", backend, hidden_TD, refusals)
+
+
 @kernel_op("halfstep.ops.loss.kernel", mutates=["logits"])
 def cross_entropy_rows(
     logits: Tensor, labels: Tensor, shares: Tensor | None, ignore_index: int, smoothing: float, z: float, softcap: float
@@ -192,10 +209,17 @@ def _sweep(
     objective: Objective,
     shares_T: Tensor | None = None,
     grad_weight: Tensor | None = None,
+    backend: str = "triton",
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Losses and plain cross entropies. With `shares_T`, also the gradients of the losses' weighted sum."""
     results, grads = [], []
     for rows in chunks(hidden_TD.shape[0], weight.shape[0], "triton"):
+        if shares_T is not None and backend != "triton":
+            asked = labels_T[rows], objective.ignore_index, shares_T[rows], grad_weight
+            losses, grad = exponentials.losses_and_gradient(hidden_TD[rows], weight, *asked, backend == "hopper")
+            results.append(losses.expand(2, -1))
+            grads.append(grad)
+            continue
         logits = hidden_TD[rows] @ weight.T
         results.append(
             cross_entropy_rows(logits, labels_T[rows], None if shares_T is None else shares_T[rows], *objective)
@@ -210,19 +234,19 @@ def _sweep(
 
 
 def _gradients(
-    ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, objective: Objective, shares: Tensor
+    ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, objective: Objective, shares: Tensor, backend: str
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-    losses, _, grad_hidden = _sweep(hidden, weight.to(hidden.dtype), labels, objective, shares, grad_weight)
+    losses, _, grad_hidden = _sweep(hidden, weight.to(hidden.dtype), labels, objective, shares, grad_weight, backend)
     return losses, grad_hidden, grad_weight
 
 
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, objective: Objective
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, shares: Tensor, objective: Objective, backend: str
     ) -> Tensor:
-        losses, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, objective, shares)
+        losses, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, objective, shares, backend)
         ctx.save_for_backward(grad_hidden, grad_weight)
         return (losses * shares).sum()
 
@@ -230,7 +254,7 @@ class _SummedLoss(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None
+        return grad_hidden * grad, None if grad_weight is None else grad_weight * grad, None, None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -244,5 +268,5 @@ class _TokenLosses(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        _, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, ctx.objective, grad)
+        _, grad_hidden, grad_weight = _gradients(ctx, hidden, weight, labels, ctx.objective, grad, "triton")
         return grad_hidden, grad_weight, None, None

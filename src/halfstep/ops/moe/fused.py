@@ -51,8 +51,8 @@ def expert_activation(gate_up: Tensor, weights: Tensor, activation: str) -> Tens
 def expert_activation_backward(
     grad: Tensor, gate_up: Tensor, weights: Tensor, activation: str, whole: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `gate_up`, if `whole`, and of the weights."""
-    return gate_up.new_empty(gate_up.shape if whole else (0,)), torch.empty_like(weights)
+    """The gradient of `gate_up`, or unless `whole` the largest magnitude in each row of it; and that of the weights."""
+    return gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] if whole else 1), torch.empty_like(weights)
 
 
 class _Pass(NamedTuple):
@@ -84,6 +84,12 @@ def _gemms_activate(x: Tensor, width: int) -> bool:
     return fits and hardware.nvidia_generation(x.device) == 9
 
 
+def _picked(x_TD: Tensor, tokens: Tensor, layer: Layer) -> Source:
+    """A token is measured once, and not for each of its experts."""
+    measured = layer.recipe is not None and layer.recipe.name == "fp8-current"
+    return Source(x_TD, picks=tokens, amax=torch.linalg.vector_norm(x_TD, torch.inf, 1, True) if measured else None)
+
+
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -95,7 +101,7 @@ class _Experts(torch.autograd.Function):
         tokens, weights, backend = dispatch.tokens, weights_TK.flatten()[dispatch.order], up.backend
         (up_weight, up_turned), (down_weight, down_turned) = map(weight_orientations, (up_value, down_value))
         learns = [up.training and master.requires_grad for master in (up_master, down_master)]
-        x_rows, x_columns = orientations(Source(x, picks=tokens), INPUT, up, split, True, learns[0])
+        x_rows, x_columns = orientations(_picked(x, tokens, up), INPUT, up, split, True, learns[0])
         assert x_rows is not None and up_weight is not None and down_weight is not None
         if in_gemm:
             assert isinstance(up_weight, Tensor)
@@ -125,7 +131,7 @@ class _Experts(torch.autograd.Function):
         grad, backend, (count, width) = grad.contiguous(), up.backend, gate_up.shape
         grad_x = grad_up = grad_down = None
 
-        rows, columns = orientations(Source(grad, picks=tokens), GRADIENT, down, split, True, needs_down)
+        rows, columns = orientations(_picked(grad, tokens, down), GRADIENT, down, split, True, needs_down)
         if columns is not None:
             pending = GroupedGradient(columns, operand_of(kept[6:9], INPUT, down), split, backend, grad_index=tokens)
             grad_down = deliver(pending, down.sink, ctx.dtypes[1])
@@ -142,7 +148,9 @@ class _Experts(torch.autograd.Function):
             )
             whole = up.recipe is None or needs_bias
             grad_gate_up, dots = expert_activation_backward(grad_hidden, gate_up, weights, activation.key, whole)
-            source = Source(grad_gate_up) if whole else Source(gate_up, activation, grad_hidden, weights=weights)
+            source = Source(grad_gate_up)
+            if not whole:
+                source = Source(gate_up, activation, grad_hidden, amax=grad_gate_up, weights=weights)
 
         rows, columns = orientations(source, GRADIENT, up, split, needs_x, needs_up)
         if columns is not None:

@@ -264,7 +264,9 @@ def quantize_tiles(
     rows, columns = Source(x, activation, grad, picks=index).shape
     out_rows = rows if slots is None else len(slots) * SLOT
     padded_rows, padded_columns = scheme.padded(out_rows), scheme.padded(columns)
-    whole = row_max = column_max = None
+    whole = row_max = column_max = row_peaks = None
+    if known_amax is not None and known_amax.dim() == 2:
+        row_peaks, known_amax = known_amax, None
     measures = scheme.scaling in ("tensor", "row", "nv")
     if scheme.scaling == "row":
         row_max, column_max = x.new_zeros(padded_rows + columns * groups, dtype=torch.int32).split(
@@ -284,7 +286,12 @@ def quantize_tiles(
     def grid(tile: dict[str, int]) -> tuple[int]:
         return (-(-padded_rows // tile["ROWS"]) * -(-padded_columns // tile["COLUMNS"]),)
 
-    if measures:
+    if row_peaks is not None and scheme.scaling == "tensor":  # as a matrix of one column, they measure the same
+        _quantize_measure[(-(-padded_rows // SLOT),)](
+            row_peaks, *[None] * 5, index, None, slots, expected, whole, None, None, rows, 1, 1, padded_rows, 1, groups,
+            scheme, None, SLOT, 1, SLOT,
+        )  # fmt: skip
+    elif measures:
         tile = _tiling(scheme, True, activation is not None, x.device)
         _quantize_measure[grid(tile)](*shared, scheme, activation, **tile)
     if not (rowwise or columnwise):

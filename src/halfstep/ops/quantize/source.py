@@ -19,7 +19,7 @@ class Source(NamedTuple):
     moments: Tensor | None = None  # FP32 [1 or 2, rows]: the reciprocal of each row's deviation; its mean
     gain: Tensor | None = None
     shift: Tensor | None = None
-    amax: Tensor | None = None  # FP32 [1], where the producer has measured it
+    amax: Tensor | None = None  # the largest magnitude, where it is known: FP32 [1]; or [len(x), 1], by rows
     picks: Tensor | None = None  # int32: the matrix is `x[picks]`
     weights: Tensor | None = None  # FP32: a factor for each row of an activation, or of its gradient
 

@@ -84,6 +84,9 @@ def _attend(passes: Passes, heads: int, key_dim: int, value_dim: int, qkv: float
     reach = min(window or length, length)
     keys, out = reach - reach**2 / (2 * length), queries * value_dim * passes.width
     forward, backward = rates.attention(queries, keys, key_dim, value_dim, config.run.deterministic)
+    if config.precision.attention and passes.recipe("mixer.out"):  # the portable backward pass, on half the bytes
+        backward = rates.attention(queries, keys, key_dim, value_dim, True)[1]
+        forward, qkv = forward + rates.moving(2.5 * qkv), qkv / 2
     kept, scratch = out + 4 * queries, qkv + out + 4 * queries * key_dim  # the last: Q's gradient in FP32
     ops = [Op(ATTENTION, forward, backward, 0, 0.9e-3, qkv + kept, scratch, kept)]
     if context.ranks > 1 and config.parallel.context_method == "ring":

@@ -16,7 +16,7 @@ from halfstep.spec.precision import Recipe
 
 GEMMS, ATTENTION, MEMORY_BOUND, COMMUNICATION = "gemms", "attention", "memory_bound", "communication"
 UNFITTED = "unfitted_kernels"
-_CHUNK_LOGITS = 2**30  # as in ops/loss
+_CHUNK_LOGITS = 5 * 2**28  # as in ops/loss
 _LAUNCH = 0.15e-3  # seconds on the host for a kernel, as for those of a norm or of RoPE
 _ROUTING = 0.68e-3  # seconds in the many small kernels of a router, its losses and the sort, at 16,384 tokens
 

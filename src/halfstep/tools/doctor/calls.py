@@ -11,6 +11,7 @@ from halfstep.nn.moe import MixtureOfExperts
 from halfstep.ops.activation import activate
 from halfstep.ops.adamw import Rates, adamw_update
 from halfstep.ops.adamw.deoscillation import Deoscillation
+from halfstep.ops.linear import measured
 from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.lora.packed import Packing, pack, unpack
 from halfstep.ops.loss import Objective
@@ -21,7 +22,7 @@ from halfstep.ops.moe.fused import expert_activation, expert_activation_backward
 from halfstep.ops.moe.router import reference_choices, router_choices, router_logits
 from halfstep.ops.muon import apply_direction, muon_product, take_direction
 from halfstep.ops.norm import Norm, normalise
-from halfstep.ops.quantize import quantize_both
+from halfstep.ops.quantize import quantize_both, reference
 from halfstep.ops.quantize.source import Source
 from halfstep.ops.quantize.transpose import transpose_into
 from halfstep.ops.rotary import split_and_rope
@@ -100,6 +101,18 @@ def gated_mlp(trial: Trial) -> Results:
     x, masters = trial.leaf(300, 256), (trial.weight(512, 256), trial.weight(256, 256))
     up, down = (GemmWeight.derive(master, x.dtype) for master in masters)
     return trial.with_gradients(mlp(x, up, down, SWIGLU, backend=trial.backend), x, *masters)
+
+
+def measured_activation(trial: Trial) -> Results:
+    scheme, grad = trial.schemes("fp8-current").input, trial.draw(300, 256)
+    x, weight = (reference.quantize_rows(trial.draw(rows, 256, scale=0.25), scheme, None, None) for rows in (300, 512))
+    if not trial.is_reference:
+        *made, slopes = measured.fp8_glu_forward(x.data, x.scales, weight.data, weight.scales, SWIGLU.key)
+        return *made, measured.measure_glu_gradient(grad, made[0], slopes, SWIGLU.key)
+    gate_up = (x.dequantize() @ weight.dequantize().T).requires_grad_()
+    hidden = activate(gate_up, SWIGLU, "reference")
+    (grad_gate_up,) = torch.autograd.grad(hidden, gate_up, grad.float())
+    return gate_up, hidden, *(one.abs().amax()[None] for one in (hidden, grad_gate_up))
 
 
 def cross_entropy(trial: Trial, split: bool) -> Results:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep import hardware
-from halfstep.ops.attention.fused import gluon_refusal
+from halfstep.ops.hopper import why_no_hopper
 from halfstep.ops.matmul import cublas_gemm
 from halfstep.ops.recurrent.delta import why_no_fla
 from halfstep.spec.precision import RECIPES, Recipe
@@ -49,6 +49,7 @@ def probes(device: torch.device) -> dict[str, Probe]:
         | _recurrences(device)
         | _mixtures()
         | _recipes(device)
+        | _epilogues(device)
         | _layers(device)
         | _optimizers()
     )
@@ -56,8 +57,7 @@ def probes(device: torch.device) -> dict[str, Probe]:
 
 def _attention(device: torch.device) -> dict[str, Probe]:
     found: dict[str, Probe] = {}
-    hopper = hardware.nvidia_generation(device) == 9 and not gluon_refusal()
-    for backend in ["hopper", "triton"] if hopper else ["triton"]:
+    for backend in ["triton"] if why_no_hopper(device) else ["hopper", "triton"]:
         cases = {
             "packed, heads of 128": partial(calls.attention, widths=(128, 128), packed=True),
             "a window, heads of 64": partial(calls.attention, widths=(64, 64), left=127),
@@ -131,10 +131,20 @@ def _recipes(device: torch.device) -> dict[str, Probe]:
     }
 
 
+def _epilogues(device: torch.device) -> dict[str, Probe]:
+    found: dict[str, Probe] = {}
+    if hardware.nvidia_generation(device) == 9:
+        for backend in ["triton-gemm"] if why_no_hopper(device) else ["hopper", "triton-gemm"]:
+            found[f"MLP ({backend})"] = Probe(calls.gated_mlp, _BF16, backend)
+            found[f"cross entropy ({backend})"] = Probe(partial(calls.cross_entropy, split=False), _BF16, backend)
+    if not why_no_hopper(device):
+        found["MLP (hopper): fp8-current"] = Probe(calls.measured_activation, 2 * _BF16)
+    return found
+
+
 def _layers(device: torch.device) -> dict[str, Probe]:
-    in_gemm = hardware.nvidia_generation(device) == 9
     return {
-        "MLP": Probe(calls.gated_mlp, _BF16, "triton-gemm" if in_gemm else "triton"),
+        "MLP": Probe(calls.gated_mlp),
         "SwiGLU": Probe(calls.swiglu),
         "RMSNorm": Probe(partial(calls.norm, centre=False)),
         "LayerNorm": Probe(partial(calls.norm, centre=True)),

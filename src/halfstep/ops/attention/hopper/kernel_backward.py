@@ -21,11 +21,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from halfstep import hardware
 from halfstep.ops.attention.call import Call
 from halfstep.ops.attention.hopper import kernel_parts as parts
-from halfstep.ops.attention.hopper.kernel_parts import arrive, claim, fetch, stage_of, wait_for
+from halfstep.ops.attention.hopper.kernel_parts import fetch
 from halfstep.ops.attention.hopper.kernel_rows import attention_hopper_finish, attention_hopper_prepare
 from halfstep.ops.attention.kernel_descriptors import origin
 from halfstep.ops.attention.kernel_math import LOG2_E
 from halfstep.ops.attention.kernel_plan import plan, rank_and_head, read_tile, section, sides
+from halfstep.ops.hopper import kernel_parts as hopper
+from halfstep.ops.hopper.kernel_parts import arrive, claim, stage_of, wait_for
 
 STAGES = 2
 NARROW = 128
@@ -110,7 +112,7 @@ def _start_grad_q(shared, step, GROUP: gl.constexpr):
         left, right = grad_scores.slice(64 * GROUP, 64, dim=1), keys
     else:
         left, right = grad_scores, keys.slice(64 * GROUP, 64, dim=1)
-    return warpgroup_mma(left.permute((1, 0)), right, parts.zeros(64), use_acc=False, is_async=True)
+    return warpgroup_mma(left.permute((1, 0)), right, hopper.zeros(64), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -142,7 +144,7 @@ def _add_grad_q(shared, GradQ, tile, block, head, slots, scale, half, step, GROU
     _add_part(shared, GradQ, tile, block, head, slots, scale, half, GROUP, GROUP, TAIL)
     if TAIL and step % 2 == GROUP:
         grad_scores = shared.grad_scores.index(stage_of(shared.grad_scores, step)).permute((1, 0))
-        tail = warpgroup_mma(grad_scores, shared.k_tail.index(_zero(step)), parts.zeros(64), use_acc=False)
+        tail = warpgroup_mma(grad_scores, shared.k_tail.index(_zero(step)), hopper.zeros(64), use_acc=False)
         _add_part(shared, GradQ, tile, block, head, slots, scale, tail, 2, GROUP, TAIL)
 
 
@@ -158,19 +160,19 @@ def _start_products(shared, step, GROUP: gl.constexpr, HALF: gl.constexpr, TAIL:
     """K Q^T and V dO^T for 64 of a step's queries."""
     stage, only = stage_of(shared.q, step), _zero(step)
     k, q = shared.k.index(only).slice(64 * GROUP, 64), shared.q.index(stage).slice(64 * HALF, 64)
-    scores = warpgroup_mma(k, q.permute((1, 0)), parts.zeros(64), use_acc=False, is_async=True)
+    scores = warpgroup_mma(k, q.permute((1, 0)), hopper.zeros(64), use_acc=False, is_async=True)
     if TAIL:
         k_tail, q_tail = shared.k_tail.index(only).slice(64 * GROUP, 64), shared.q_tail.index(stage)
         scores = warpgroup_mma(k_tail, q_tail.permute((1, 0)), scores, is_async=True)
     v, grad = shared.v.index(only).slice(64 * GROUP, 64), shared.grad.index(stage).slice(64 * HALF, 64)
-    return scores, warpgroup_mma(v, grad.permute((1, 0)), parts.zeros(64), use_acc=False, is_async=True)
+    return scores, warpgroup_mma(v, grad.permute((1, 0)), hopper.zeros(64), use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _differentiate(shared, step, started, scale, edge, tile, work, row, block, HALF: gl.constexpr, LATER: gl.constexpr):
     """P and dS from what `_start_products` began, while LATER products that began after it go on."""
     BLOCK: gl.constexpr = shared.q.shape[1]
-    by_query: gl.constexpr = gl.SliceLayout(0, parts.mma_layout(64))
+    by_query: gl.constexpr = gl.SliceLayout(0, hopper.mma_layout(64))
     statistics = shared.statistics.index(stage_of(shared.q, step))
     lse = statistics.slice(64 * HALF, 64).load(by_query)
     weights = gl.exp2(warpgroup_mma_wait(LATER + 1, [started[0]]) * scale - lse[None, :])
@@ -192,7 +194,7 @@ def _consume(work, shared, GradQ, GradK, GradV, slots, keys, scale, GROUP: gl.co
     tile, kv_head = parts.posted(work, turn)
     while kv_head >= 0:
         row = tile.first + 64 * GROUP
-        grad_k, grad_v, grad_k_tail = parts.zeros(WIDTH), parts.zeros(WIDTH), parts.zeros(64)
+        grad_k, grad_v, grad_k_tail = hopper.zeros(WIDTH), hopper.zeros(WIDTH), hopper.zeros(64)
         if tile.low < tile.high:
             wait_for(shared.key_ring.full, tiles)
             clear_high = gl.where(row + 64 > tile.length, 0, tile.clear_high)
@@ -265,20 +267,20 @@ def _attention_hopper_backward(
     TAIL: gl.constexpr = 0 if QTail is None else 64
     BLOCK: gl.constexpr = Q.block_shape[2]
     WIDTH: gl.constexpr = Q.block_shape[4]
-    k, q = parts.buffers(K.dtype, 1, 128, WIDTH), parts.buffers(Q.dtype, STAGES, BLOCK, WIDTH)
+    k, q = hopper.buffers(K.dtype, 1, 128, WIDTH), hopper.buffers(Q.dtype, STAGES, BLOCK, WIDTH)
     shared = Shared(
         k,
-        parts.buffers(V.dtype, 1, 128, WIDTH),
+        hopper.buffers(V.dtype, 1, 128, WIDTH),
         q,
-        parts.buffers(Q.dtype, STAGES, BLOCK, WIDTH),
+        hopper.buffers(Q.dtype, STAGES, BLOCK, WIDTH),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2 * BLOCK], Statistics.layout),
-        parts.buffers(Q.dtype, 3, 128, BLOCK),
-        parts.buffers(Q.dtype, 2, 64, 64) if DIRECT else k,
-        parts.buffers(K.dtype, 1, 128, TAIL) if TAIL else k,
-        parts.buffers(Q.dtype, STAGES, BLOCK, TAIL) if TAIL else q,
-        parts.ring(1, 2),
-        parts.ring(STAGES, 2),
-        parts.barriers(3, 2),
+        hopper.buffers(Q.dtype, 3, 128, BLOCK),
+        hopper.buffers(Q.dtype, 2, 64, 64) if DIRECT else k,
+        hopper.buffers(K.dtype, 1, 128, TAIL) if TAIL else k,
+        hopper.buffers(Q.dtype, STAGES, BLOCK, TAIL) if TAIL else q,
+        hopper.ring(1, 2),
+        hopper.ring(STAGES, 2),
+        hopper.barriers(3, 2),
     )
     work = parts.new_work(Plan, Drawn, tiles, heads, section, group, right, left, 2)
     fence_async_shared()
@@ -313,7 +315,7 @@ def backward(
     _attention_hopper_backward[(min(len(by_key) * kv_heads, processors),)](
         parts.rows_of(q, packed, block, width), parts.rows_of(k, packed, 128, width),
         parts.rows_of(v, packed, 128, width), parts.rows_of(grad, packed, block, width), *tails,
-        TensorDescriptor.from_tensor(statistics, [2 * block], parts.shared_layout(0, 32, 1)),
+        TensorDescriptor.from_tensor(statistics, [2 * block], hopper.shared_layout(0, 32, 1)),
         parts.rows_of(grad_q, packed, 64, 64) if direct else sums, grad_k, grad_v,
         by_key, by_key.new_zeros(1), len(by_key), kv_heads, at_once, at_last, heads // kv_heads,
         query_side.reach, key_side.reach, slots, keys, call.scale, STAGES, direct, num_warps=4,

@@ -20,10 +20,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from halfstep import hardware
 from halfstep.ops.attention.call import Call
 from halfstep.ops.attention.hopper import kernel_parts as parts
-from halfstep.ops.attention.hopper.kernel_parts import arrive, claim, fetch, stage_of, wait_for
+from halfstep.ops.attention.hopper.kernel_parts import fetch
 from halfstep.ops.attention.kernel_descriptors import origin
 from halfstep.ops.attention.kernel_math import LN_2, LOG2_E, normalise
 from halfstep.ops.attention.kernel_plan import plan, rank_and_head, read_tile, sides
+from halfstep.ops.hopper import kernel_parts as hopper
+from halfstep.ops.hopper.kernel_parts import arrive, claim, stage_of, wait_for
 
 
 class Tiling(NamedTuple):
@@ -104,7 +106,7 @@ def _produce(work, shared, Q, K, V, QTail, KTail, TAIL: gl.constexpr):
 @gluon.jit
 def _start_scores(shared, place, blocks, TAIL: gl.constexpr):
     stage = stage_of(shared.k, blocks)
-    scores = parts.zeros(shared.k.shape[1], shared.k.dtype.primitive_bitwidth)
+    scores = hopper.zeros(shared.k.shape[1], shared.k.dtype.primitive_bitwidth)
     keys = shared.k.index(stage).permute((1, 0))
     started = warpgroup_mma(shared.q.index(place), keys, scores, use_acc=False, is_async=True)
     if TAIL:
@@ -153,7 +155,7 @@ def _consume(
     GROUPS: gl.constexpr = shared.out.shape[0]
     dtype: gl.constexpr = shared.k.dtype
     LIFT: gl.constexpr = 8 if dtype.is_fp8() else 0  # so that small weights do not fall below FP8's range
-    by_row: gl.constexpr = gl.SliceLayout(1, parts.mma_layout(shared.k.shape[1], dtype.primitive_bitwidth))
+    by_row: gl.constexpr = gl.SliceLayout(1, hopper.mma_layout(shared.k.shape[1], dtype.primitive_bitwidth))
     queries, blocks, turn = 0, 0, 0
     if GROUPS > 1 and GROUP == GROUPS - 1:
         parts.named_barrier("arrive", 0)
@@ -164,7 +166,7 @@ def _consume(
         if Descales is not None:
             At = Descales + (tile.sequence * (work.heads // work.group) + head // work.group) * 3
             scale, gain = scale * gl.load(At) * gl.load(At + 1), gl.load(At + 2)
-        out = parts.zeros(shared.out.shape[2], dtype.primitive_bitwidth)
+        out = hopper.zeros(shared.out.shape[2], dtype.primitive_bitwidth)
         peak, mass = gl.full([64], -float("inf"), gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
         if tile.low < tile.high:
             place = stage_of(shared.q_ring.full, queries) * GROUPS + GROUP
@@ -219,19 +221,19 @@ def _attention_hopper_forward(
     TAIL: gl.constexpr = 0 if QTail is None else 64
     BLOCK: gl.constexpr = K.block_shape[2]
     WIDTH: gl.constexpr = K.block_shape[4]
-    q, k = parts.buffers(Q.dtype, QUERY_STAGES * GROUPS, 64, WIDTH), parts.buffers(K.dtype, STAGES, BLOCK, WIDTH)
+    q, k = hopper.buffers(Q.dtype, QUERY_STAGES * GROUPS, 64, WIDTH), hopper.buffers(K.dtype, STAGES, BLOCK, WIDTH)
     shared = Shared(
         q,
         k,
-        parts.buffers(V.dtype, STAGES, WIDTH, BLOCK)
+        hopper.buffers(V.dtype, STAGES, WIDTH, BLOCK)
         if V.dtype.is_fp8()
-        else parts.buffers(V.dtype, STAGES, BLOCK, WIDTH),
-        parts.buffers(Out.dtype, GROUPS, 64, WIDTH),
-        parts.buffers(Q.dtype, QUERY_STAGES * GROUPS, 64, TAIL) if TAIL else q,
-        parts.buffers(K.dtype, STAGES, BLOCK, TAIL) if TAIL else k,
-        parts.ring(QUERY_STAGES, GROUPS),
-        parts.ring(STAGES, GROUPS),
-        parts.ring(STAGES, GROUPS),
+        else hopper.buffers(V.dtype, STAGES, BLOCK, WIDTH),
+        hopper.buffers(Out.dtype, GROUPS, 64, WIDTH),
+        hopper.buffers(Q.dtype, QUERY_STAGES * GROUPS, 64, TAIL) if TAIL else q,
+        hopper.buffers(K.dtype, STAGES, BLOCK, TAIL) if TAIL else k,
+        hopper.ring(QUERY_STAGES, GROUPS),
+        hopper.ring(STAGES, GROUPS),
+        hopper.ring(STAGES, GROUPS),
     )
     work = parts.new_work(Plan, Drawn, tiles, heads, group, group, left, right, GROUPS)
     fence_async_shared()
@@ -265,7 +267,7 @@ def _transposed(v: Tensor, block: int) -> Any:
     out = v.new_empty(batch * heads * width, blocks * 128)
     as_bytes = v.view(torch.uint8), out.view(torch.uint8)
     _attention_transpose_values[(blocks, heads, batch)](*as_bytes, keys, heads, *v.stride()[:3], width)
-    return parts.boxed(out, list(out.shape), list(out.stride()), [width, block])
+    return hopper.boxed(out, list(out.shape), list(out.stride()), [width, block])
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call, out: Tensor, lse: Tensor, peaks: Tensor | None) -> None:
