@@ -8,6 +8,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from halfstep import nn
 from halfstep.ops import backends
+from halfstep.ops.hopper import why_no_hopper
 
 FULL = {"kv_heads": 2, "rope": 100.0, "qk_norm": True, "causal": True, "window": (4, 0), "sinks": True}
 
@@ -113,7 +114,7 @@ def test_fusing_the_norms_changes_no_number_and_hooks_see_real_tensors():
     x, seen = randn(1, 16, 64, dtype=torch.bfloat16), []
     backends.forget()
     fused = results(layer, x)
-    assert backends.used["swiglu"] == {"triton, in the quantizer"}
+    assert backends.used["swiglu"] == {"triton, in the quantizer" if why_no_hopper(x.device) else "hopper"}
     for part in (layer.attention, layer.mlp):
         part.register_forward_pre_hook(lambda _, given: seen.append(given[0].numel()))
     assert_close(fused, results(layer, x), 2e-2)
