@@ -92,3 +92,17 @@ def test_a_fault_shows_in_its_tokens_loss_alone(backend, fault):
 def test_it_refuses_what_needs_the_logits(backend):
     with pytest.raises(ValueError, match=f"cannot run on {backend}: it takes the plain loss"):
         linear_cross_entropy(*problem(), label_smoothing=0.1, backend=backend)
+
+
+def test_operands_may_start_anywhere_in_a_buffer(backend):
+    hidden, weight, labels = problem()
+    shifted = [F.pad(one.flatten(), (1, 0))[1:].view_as(one) for one in (hidden, weight)]
+    actual, expected = each_token(*shifted, labels, backend)
+    assert all(relative_error(*pair) < 1e-2 for pair in zip(actual, expected, strict=True))
+
+
+def test_it_compiles_as_one_graph(backend):
+    hidden, weight, labels = problem()
+    op = lambda h, w: linear_cross_entropy(h, w, labels, backend=backend)  # noqa: E731
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert_matches(compiled, lambda h, w: F.cross_entropy(h @ w.T, labels), hidden, weight.float())

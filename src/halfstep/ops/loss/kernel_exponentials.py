@@ -120,6 +120,8 @@ def head_exponentials(
     totals: Tensor,
 ) -> None:  # fmt: skip
     multiply = importlib.import_module("halfstep.ops.loss.kernel_gluon").multiply if gluon else _multiply
+    # TMA cannot start just anywhere in a flat buffer of parameters.
+    hidden, weight = (one.clone() if one.data_ptr() % 16 else one for one in (hidden, weight))
     (rows, width), vocab, labels = hidden.shape, len(weight), labels.contiguous()
     tiles = triton.cdiv(vocab, 256)
     targets, shifts, due = losses.new_empty(rows), losses.new_empty(rows), labels.new_empty(3, dtype=torch.int32)
