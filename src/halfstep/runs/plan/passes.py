@@ -86,7 +86,9 @@ class Passes:
         seconds = [chunks * rates.gemm(which, rows, hidden, vocabulary, recipe, True) for which in range(3)]
         logits, passes = rows * vocabulary * self.width, 2.7 if self.split.tensor.ranks == 1 else 3
         scratch = logits + states * (1 + (self.split.tensor.ranks > 1))
-        ops = [*self.exchange(), self.moving(0, passes * chunks * logits, 0.3e-3 * chunks)]
+        plain = not (recipe or self.config.train.label_smoothing or self.config.train.z_loss)
+        in_gemm = plain and rates.hopper and self.split.tensor.ranks == 1
+        ops = [*self.exchange(), self.moving(0, 6 * states if in_gemm else passes * chunks * logits, 0.3e-3 * chunks)]
         if recipe:
             scratch += 2 * rows * vocabulary * scaled_bytes(recipe.operands().gradient)
             ops.append(Op(MEMORY_BOUND, 0, chunks * rates.quantizing(recipe, logits, logits)))
@@ -134,8 +136,10 @@ class Passes:
         elif recipe:
             schemes = recipe.operands()
             saved, grad = rows * inputs * scaled_bytes(schemes.input), rows * outputs * scaled_bytes(schemes.gradient)
-            making = rates.quantizing(recipe, x * (1 + activated), 2 * saved, pending)
-            ops.append(Op(MEMORY_BOUND, making, rates.quantizing(recipe, y * (1.5 if activates else 1), 2 * grad)))
+            measures = rates.hopper and recipe.name == "fp8-current"  # the GEMM before the activation does
+            making = rates.quantizing(recipe, x * (1 + activated), 2 * saved, pending or (activated and measures))
+            read = y * (1 if not activates else 2 if measures else 1.5)
+            ops.append(Op(MEMORY_BOUND, making, rates.quantizing(recipe, read, 2 * grad, activates and measures)))
             scratch, deferred = x + y * (0.5 if activates else 1) + 2 * grad, saved + grad
         kept = y * (outputs <= inputs and layer not in self.unit.adapted)
         host = rates.launching(recipe) * (1 + (layer in self.unit.adapted))
@@ -164,7 +168,7 @@ class Passes:
             activation = Op(MEMORY_BOUND, 0, 0, saved=2 * narrow)
         elif in_gemm:
             # One autograd node, so the hidden rows stay until both layers are done.
-            activation = self.moving(3.2 * narrow, 4.3 * narrow, 0.3e-3)
+            activation = self.moving(0.3 * narrow, 1.3 * narrow, 0.3e-3)
             activation = activation._replace(saved=2 * narrow, scratch=3 * narrow + 2 * rows * self.hidden * self.width)
         else:
             activation = self.moving(3 * narrow, 5 * narrow, 0.3e-3)._replace(saved=2 * narrow, scratch=3 * narrow)
@@ -232,9 +236,9 @@ class Passes:
             scratch = max(4 * wide, wide + 8 * narrow) + expanded
         elif recipe:
             each = scaled_bytes(recipe.operands().input) / self.width * (1 + groups * 128 / rows)  # in whole slots
-            picked = rates.quantizing(recipe, wide, 2 * each * wide)
+            picked = rates.quantizing(recipe, wide, 2 * each * wide, True)
             there = picked + rates.quantizing(recipe, 2 * narrow, 2 * each * narrow)
-            back = picked + rates.quantizing(recipe, (2 if moe.bias else 3) * narrow, 4 * each * narrow)
+            back = picked + rates.quantizing(recipe, (2 if moe.bias else 3) * narrow, 4 * each * narrow, not moe.bias)
             ops.append(Op(MEMORY_BOUND, there, back + rates.moving((5 if moe.bias else 3) * narrow)))
             saved = 2 * narrow + each * (wide + narrow)
             scratch = (1 + 2 * moe.bias + 4 * each) * narrow + max(2 * each * wide, wide + tokens) + tokens

@@ -35,7 +35,8 @@ _RECIPES = {
     "nvfp4": _Recipe((526, 500, 437), (526, 500, 437), 2, 0.37, 1.8e-3),
 }
 _BF16, _HEAD = 720, 745  # the card is limited by its power, and the logits' gradient, mostly zero, draws less
-_GROUPED_BF16, _GROUPED_FP8 = (690, 690, 570), (1270, 1030, 760)
+_GROUPED_BF16 = 690, 690, 570
+_GROUPED_FP8 = {"tensor": (1270, 1270, 1600), "row": (1270, 1030, 760)}  # 1600: most of it hides behind the adding
 _SLOT, _TILE = 128, 256  # the rows and columns of a grouped kernel's tile
 # By the size of a head: TFLOP/s, the keys that a query costs beside those it sees, and the forward pass's share.
 _ATTENTION = {64: (406, 200, 0.30), 128: (570, 600, 0.25), 192: (530, 600, 0.24)}
@@ -93,8 +94,8 @@ class Rates:
     def grouped(self, which: int, rows: float, groups: int, inputs: int, outputs: int, recipe: Recipe | None) -> float:
         """Each group leaves half a slot empty, and a tile's results are stored with nothing beside them."""
         rate: float = _GROUPED_BF16[which] if recipe is None else self._tflops(which, recipe, cublas=False)
-        if recipe and self.hopper and recipe.operands().weight.scaling in ("tensor", "row"):
-            rate = _GROUPED_FP8[which]
+        if recipe and self.hopper and recipe.operands().weight.scaling in _GROUPED_FP8:
+            rate = _GROUPED_FP8[recipe.operands().weight.scaling][which]
         depth, columns = (inputs, outputs) if which == FORWARD else (outputs, inputs)
         padded = max(rows + groups * _SLOT / 2, groups * _SLOT) * depth * -(-columns // _TILE) * _TILE
         reading = self.moving(groups * inputs * outputs * (1 if recipe else self.width))
