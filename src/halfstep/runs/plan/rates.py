@@ -34,7 +34,7 @@ _RECIPES = {
     "mxfp4": _Recipe((526, 500, 437), (526, 500, 437), 1, 0.42, 1.5e-3),
     "nvfp4": _Recipe((526, 500, 437), (526, 500, 437), 2, 0.37, 1.8e-3),
 }
-_BF16, _HEAD = 720, 745  # the card is limited by its power, and the logits' gradient, mostly zero, draws less
+_BF16, _HEAD = 715, 745  # the card is limited by its power, and the logits' gradient, mostly zero, draws less
 _GROUPED_BF16 = 690, 690, 570
 _GROUPED_FP8 = {"tensor": (1270, 1270, 1600), "row": (1270, 1030, 760)}  # 1600: most of it hides behind the adding
 _SLOT, _TILE = 128, 256  # the rows and columns of a grouped kernel's tile
