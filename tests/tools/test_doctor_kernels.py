@@ -19,6 +19,7 @@ from halfstep.tools.doctor.probes import probes
 # These launch no kernel of their own.
 WRAPPERS = {"quantize_groups", "expected_amax", "observe_amax", "ring_attention_forward", "ring_attention_backward"}
 IN_CUBLAS = {"cublaslt_product", "cublaslt_add_product", "cublas_add_product"}  # out of a CPU's reach
+BESIDE_GLUON = {"fp8_glu_forward", "measure_glu_gradient"}  # no run calls them under another Triton
 
 # The real worker, in which the SwiGLU kernel gets one element in 64 wrong, and another probe raises.
 MISCOMPILED = """
@@ -113,7 +114,7 @@ def test_the_probes_reach_every_op_and_every_kernel():
             name for name in launched if not re.search("attention_(hopper|transpose_values)|_gluon_|_measure_glu", name)
         }
     assert set(found["kernels"]) == launched
-    assert set(found["missed"]) - WRAPPERS == IN_CUBLAS
+    assert set(found["missed"]) - WRAPPERS == IN_CUBLAS | (BESIDE_GLUON if gluon_refusal() else set())
 
 
 @pytest.mark.gpu
