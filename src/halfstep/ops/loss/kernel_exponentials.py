@@ -9,9 +9,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from halfstep import hardware
+from halfstep.ops.attention.kernel_math import LOG2_E
 from halfstep.ops.kernel_tiles import strips_of, tile_corner
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _HEADROOM = tl.constexpr(40.0)  # with so much above its shift, a row's sum and its reciprocal stay far within BF16
 
 
@@ -37,7 +37,7 @@ def _head_targets(
 def exponentiate(logits, column, label, shift, VOCAB: tl.constexpr):
     """The exponentials, with 0 for the label's own; and each row's sum of them and largest logit."""
     logits = tl.where((column != label) & (column < VOCAB), logits.to(tl.float32), -float("inf"))
-    values = tl.exp2((logits - shift) * _LOG2_E)
+    values = tl.exp2((logits - shift) * LOG2_E)
     return values.to(tl.bfloat16), tl.sum(values, 1), tl.max(logits, 1)
 
 
