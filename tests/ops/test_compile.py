@@ -15,7 +15,7 @@ from support.compile_kernels import TARGETS
 
 pytestmark = pytest.mark.compile
 GLUON = ("_attention_hopper", "attention_hopper", "_attention_transpose_values")
-GLUON += ("_glu_gluon", "_head_gluon", "_grouped_gluon", "_measure_glu")
+GLUON += ("_glu_gluon", "_head_gluon", "_grouped_gluon", "_rope_gluon", "_measure_glu")
 HOPPER_ONLY = ("_gemm_glu", "_head", "_grouped_hopper", *GLUON)
 SWIZZLED_ALIKE = ("_hyper", "_index", "_span", "_chosen", "_block", "_ssd", "_mix_neighbours", "_taps")
 ATTENTION = ("attention", "decode")

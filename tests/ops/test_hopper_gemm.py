@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.numerics import DEVICE, assert_matches, outputs_and_gradients, randn, relative_error
 
 from halfstep import nn
+from halfstep.models.recompute import recomputed
 from halfstep.ops import backends
 from halfstep.ops.activation import activate
 from halfstep.ops.grouped.products import GroupedGradient, product, split_rows
@@ -15,6 +16,7 @@ from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.mlp import mlp
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.source import Source
+from halfstep.ops.rotary import projected
 from halfstep.spec.activation import SWIGLU, Activation
 from halfstep.spec.precision import Recipe
 
@@ -60,6 +62,10 @@ def test_an_fp8_product_comes_with_its_activation_and_the_scales_of_both_passes(
     assert relative_error(gate_up, x.dequantize(torch.float64) @ weight.dequantize(torch.float64).T) < 3e-3
     assert relative_error(out, activate(gate_up.double(), activation, "reference")) < 3e-3
     assert amax == out.abs().max()
+    leaf = gate_up.double().requires_grad_()
+    (steepness,) = torch.autograd.grad(activate(leaf, activation, "reference").sum(), leaf)
+    runs = F.pad(steepness.abs(), (0, -width % measured.RUN * 2)).unflatten(1, (-1, 2 * measured.RUN))
+    torch.testing.assert_close(slopes.double(), runs.amax(2).T, rtol=1e-4, atol=1e-6)
     grad = randn(tokens, width, dtype=torch.bfloat16)
     found = measured.measure_glu_gradient(grad, gate_up, slopes, activation.key)
     assert found == largest(Source(gate_up, activation, grad))
@@ -81,6 +87,41 @@ def test_an_fp8_mlp_is_the_one_whose_quantizers_measure(spoilt, monkeypatch):
     expected, _ = outputs_and_gradients(run, (x, *layer.parameters()), upstream)
     for ours, theirs in zip(actual, expected, strict=True):
         assert relative_error(ours, theirs) < 1e-2 if spoilt is None else not ours.isfinite().any()
+
+
+@pytest.mark.parametrize(("tokens", "heads", "kv_heads"), [(5, 1, 1), (300, 6, 2), (4001, 28, 4)])
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_projection_rotates_and_splits_its_tiles(tokens, heads, kv_heads, width):
+    cos, sin = (angles := randn(tokens, width // 2)).cos(), angles.sin()
+
+    def op(x, weight):
+        return projected.project_and_rope(x, GemmWeight.derive(weight, x.dtype), kv_heads, cos, sin)
+
+    def oracle(x, weight):
+        groups = (x @ weight.T).view(tokens, kv_heads, -1, width)
+        turned = torch.complex(*groups[:, :, :-1].chunk(2, -1)) * torch.complex(cos, sin)[:, None, None]
+        turned = torch.cat([turned.real, turned.imag], -1)
+        return turned[:, :, :-1].flatten(1, 2), turned[:, :, -1], groups[:, :, -1]
+
+    weight = randn((heads + 2 * kv_heads) * width, 144, scale=1 / 12)
+    assert_matches(op, oracle, randn(tokens, 144, dtype=torch.bfloat16), weight)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8-current", "fp8-delayed"])
+@pytest.mark.parametrize("mode", ["none", "selective", "full"])
+def test_a_layer_is_the_same_with_rope_in_its_gemm(recipe, mode, monkeypatch):
+    def passes(least_busy, backend):
+        monkeypatch.setattr(projected, "_LEAST_BUSY", least_busy)
+        torch.manual_seed(0)
+        layer = nn.TransformerLayer(256, 4, 256, device=DEVICE, kv_heads=2, rope=1e4, causal=True, recipe=recipe)
+        x = randn(2, 150, 256, dtype=torch.bfloat16).requires_grad_()
+        backends.forget()
+        out = recomputed(mode, layer, x)
+        assert backends.used["rope"] == {backend}
+        return out, *torch.autograd.grad(out, (x, *layer.parameters()), torch.randn_like(out))
+
+    for ours, theirs in zip(passes(0, "hopper"), passes(1, "triton"), strict=True):
+        assert relative_error(ours, theirs) < (5e-2 if recipe else 5e-3)
 
 
 GROUPS = pytest.mark.parametrize(

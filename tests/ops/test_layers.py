@@ -133,12 +133,25 @@ def test_weight_gradients_add_up_in_fp32_over_micro_batches():
     assert relative_error(weight.grad - 1000, expected) < (2e-5 if DEVICE == "cuda" else 4e-3)
 
 
-def test_embedding_gradients_add_into_the_rows_that_were_read():
-    weight, tokens, grad = randn(9, 4).requires_grad_(), torch.tensor([3, 1, 3], device=DEVICE), randn(3, 4)
-    (expected,) = torch.autograd.grad(F.embedding(tokens, weight), weight, grad)
+@every_backend
+@pytest.mark.parametrize(("width", "dtype"), [(4, torch.float32), (1100, torch.bfloat16)])
+def test_embedding_gradients_add_into_the_rows_that_were_read(backend, width, dtype):
+    weight, tokens = randn(9, width).requires_grad_(), torch.tensor([3, 7, 8, 7, 3, 7, 0], device=DEVICE)[::2]
+    rows, grad = F.embedding(tokens, weight).to(dtype), randn(4, width, dtype=dtype)
+    (expected,) = torch.autograd.grad(rows, weight, grad)
     weight.grad = torch.ones_like(weight)
-    embed(tokens, weight, weight.detach(), torch.float32).backward(grad)
+    (actual := embed(tokens, weight, weight.detach(), dtype, backend)).backward(grad)
+    assert torch.equal(actual, rows)
     torch.testing.assert_close(weight.grad, expected + 1)
+
+
+@pytest.mark.kernel
+def test_a_token_beyond_the_embedding_reads_as_nan_and_writes_nothing():
+    weight, room = randn(9, 4).requires_grad_(), torch.zeros(11, 4, device=DEVICE)
+    weight.grad = room[1:-1]
+    rows = embed(torch.tensor([9, -1], device=DEVICE), weight, weight.detach(), torch.float32, "triton")
+    rows.backward(torch.ones_like(rows))
+    assert rows.isnan().all() and not room.any()
 
 
 @every_backend

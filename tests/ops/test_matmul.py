@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfstep import hardware, nn, ops
 from halfstep.models.recompute import recomputed
 from halfstep.ops import backends
-from halfstep.ops.matmul import add_matmul, matmul
+from halfstep.ops.matmul import add_matmul, cublas_gemm, matmul
 from halfstep.ops.quantize import quantize_both
 from halfstep.ops.quantize.quantized import Quantized
 from halfstep.ops.quantize.source import Source
@@ -196,3 +196,13 @@ def test_selective_recompute_repeats_only_the_gemm_that_widens(recipe):
 
     (expected, plain), (actual, selective) = backward("none"), backward("selective")
     assert torch.equal(actual, expected) and selective == plain + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(8195, 2112, 2048), (16384, 4096, 4096)])
+def test_large_plain_products(rows, depth, columns, turned, offset):
+    left = randn(rows * depth + offset, dtype=torch.bfloat16)[offset:].view(rows, depth)
+    right = randn(depth, columns, dtype=torch.bfloat16) if turned else randn(columns, depth, dtype=torch.bfloat16).T
+    assert relative_error(cublas_gemm.plain_product(left, right), left.double() @ right.double()) < 2e-3

@@ -20,7 +20,7 @@ from halfstep.ops.rotary import split_and_rope
 from halfstep.ops.rotary.latent import latent_heads
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.precision import RECIPES, Recipe
-from halfstep.tools.doctor.calls import Trial, measured_activation
+from halfstep.tools.doctor.calls import Trial, embedding, measured_activation, projected_rope
 from support.convolved_workloads import neighbours_and_streams
 from support.decode_workloads import decode  # noqa: F401
 from support.gemm_workloads import (  # noqa: F401
@@ -69,6 +69,9 @@ def layers(arch):
             backward(ops.linear_cross_entropy(leaf(16, 16), leaf(128256, 16), labels, backend=backend))
         if not gluon_refusal():
             measured_activation(Trial(torch.device("cpu"), "triton"))
+            for head in (64, 128):
+                projected_rope(Trial(torch.device("cpu"), "triton"), head)
+    embedding(Trial(torch.device("cpu"), "triton"))
     for options in ({}, {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0}):
         labels = torch.zeros(16, dtype=torch.int64)
         backward(ops.linear_cross_entropy(leaf(16, 16), leaf(128256, 16), labels, backend="triton", **options))

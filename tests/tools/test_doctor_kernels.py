@@ -18,8 +18,10 @@ from halfstep.tools.doctor.probes import probes
 
 # These launch no kernel of their own.
 WRAPPERS = {"quantize_groups", "expected_amax", "observe_amax", "ring_attention_forward", "ring_attention_backward"}
-IN_CUBLAS = {"cublaslt_product", "cublaslt_add_product", "cublas_add_product"}  # out of a CPU's reach
-BESIDE_GLUON = {"fp8_glu_forward", "measure_glu_gradient"}  # no run calls them under another Triton
+# Out of a CPU's reach.
+IN_CUBLAS = {"cublaslt_product", "cublaslt_add_product", "cublaslt_plain_product", "cublas_add_product"}
+# No run calls these under another Triton.
+BESIDE_GLUON = {"gemm_rope_forward", "fp8_glu_forward", "measure_glu_gradient"}
 
 # The real worker, in which the SwiGLU kernel gets one element in 64 wrong, and another probe raises.
 MISCOMPILED = """

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from halfstep.ops.matmul import cublas_gemm, triton_gemm
 from halfstep.spec.formats import scheme_of
 
-_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, cublas_gemm.cublaslt_plain_product)
 # Where each quantized GEMM has its right operand, whose rows are the outputs, and that operand's scheme.
 _QUANTIZED_GEMMS: dict[Any, tuple[int, int]] = {
     cublas_gemm.cublaslt_product: (3, 5),

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.nn.linear import Linear
+from halfstep.nn.linear import Linear, is_plain
 from halfstep.nn.mixer import Angles, Documents, KVCache, Mixer, Notes
 from halfstep.nn.norm import RMSNorm
 from halfstep.ops.activation.gate import sigmoid_gate
 from halfstep.ops.quantize.source import Pending
-from halfstep.ops.rotary import split_and_rope, split_heads
+from halfstep.ops.rotary import projected, split_and_rope, split_heads
 from halfstep.ops.rotary.partial import turn
 from halfstep.spec.grid import Grid
 from halfstep.spec.mixers.attention import AttentionSpec
@@ -33,7 +33,11 @@ class Projections(nn.Module):
 
     def project(self, x_TD: Tensor | Pending, angles: Angles | None) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V, each `[T, H, head_dim]`."""
-        qkv_THD = self.qkv(x_TD).unflatten(1, (self.heads + 2 * self.kv_heads, self.head_dim))
+        like, qkv = x_TD.handle if isinstance(x_TD, Pending) else x_TD, self.qkv
+        bare = self.backend == "auto" and self.q_norm is None and is_plain(qkv) and qkv.bias is None
+        if angles is not None and bare and projected.fits(like, qkv.weight.shape, qkv.recipe, angles[0]):
+            return projected.project_and_rope(x_TD, qkv.for_gemm(like.dtype), self.kv_heads, *angles)
+        qkv_THD = qkv(x_TD).unflatten(1, (self.heads + 2 * self.kv_heads, self.head_dim))
         if angles is not None:
             q_weight, k_weight = (None if norm is None else norm.gain for norm in (self.q_norm, self.k_norm))
             return split_and_rope(qkv_THD, self.kv_heads, *angles, q_weight, k_weight, self.eps, self.backend)

@@ -19,6 +19,7 @@ class Embedding(Matrix):
     def forward(self, tokens_T: Tensor, dtype: torch.dtype) -> Tensor:
         table = None if self.backend == "reference" else self.table
         if self.first is None:
-            return embed(tokens_T, self.weight, table, dtype)
+            return embed(tokens_T, self.weight, table, dtype, self.backend)
         rows_T = (tokens_T - self.first).clamp(0, self.weight.shape[0] - 1)
-        return embed(rows_T, self.weight, table, dtype).where((rows_T + self.first == tokens_T)[:, None], 0)
+        rows_TD = embed(rows_T, self.weight, table, dtype, self.backend)
+        return rows_TD.where((rows_T + self.first == tokens_T)[:, None], 0)

@@ -97,12 +97,14 @@ class Matrix(nn.Module):
             self.staged = staged = self.for_gemm(dtype).value
         return staged
 
-    def requantize(self) -> None:
-        """Refreshes a quantized staged copy."""
+    def requantize(self, in_place: bool = True) -> None:
+        """Refreshes a quantized staged copy. A CUDA graph that reads it needs it `in_place`, which costs a copy."""
         if isinstance(kept := self.staged, Orientations):
-            fresh, self.staged = self.stage(self.weight.dtype), kept
+            fresh = self.stage(self.weight.dtype)
             assert isinstance(fresh, Orientations)
-            overwrite(kept, fresh)
+            if in_place:
+                overwrite(kept, fresh)
+                self.staged = kept
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Histories stay FP32 when the layer is cast, and start empty when it leaves the meta device."""

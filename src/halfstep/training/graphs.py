@@ -7,6 +7,7 @@ leave out, so a run records a few graphs.
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,7 +35,8 @@ class StepGraphs:
         self._recorder = Recorder(model.device)
         self._graphs: dict[tuple[int, ...], _MicroBatch] = {}
         self._shares = [torch.zeros((), device=model.device) for _ in range(1 + len(model.spec.predictors))]
-        self.after_update = self._record(quantization.after_update) if quantization.layers else lambda: None
+        refresh = partial(quantization.after_update, in_place=True)
+        self.after_update = self._record(refresh) if quantization.layers else lambda: None
 
     def losses(self, batches: Sequence[Batch], shares: Sequence[float]) -> list[list[Tensor]]:
         """Adds up the gradients of a step, which start at zero, and returns each micro-batch's summed losses."""

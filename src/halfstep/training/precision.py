@@ -73,7 +73,7 @@ class Quantization:
             generator.manual_seed(drawn + self._part.mesh.rank)
             yield
 
-    def after_update(self) -> None:
+    def after_update(self, in_place: bool = False) -> None:
         """The one time in a step that weights are quantized."""
         matrices = self._part.matrices
         share_observations(self._pieces.items(), self._part.mesh)
@@ -82,7 +82,7 @@ class Quantization:
             if layer.amax is not None:  # from now on the history gives all ranks the same scales
                 layer.largest = None
             if matrices is None or layer not in matrices.gathered:
-                layer.requantize()
+                layer.requantize(in_place)
         if matrices is not None:
             matrices.requantize()
 

@@ -11,7 +11,8 @@ _TILE = 2048
 
 @triton.jit
 def _sigmoid(x):
-    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -1.4426950408889634))
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))  # with its square, two instructions to a division's five
+    return root * root
 
 
 @triton.jit

@@ -146,9 +146,9 @@ def strip_at(strips, first, index):
 
 
 @gluon.constexpr_function
-def strip_layout(warps, run):
-    """Each thread has runs of neighbours in a row, and each warp whole rows."""
-    return gl.BlockedLayout([1, run], [4, 8], [warps, 1], [1, 0])
+def strip_layout(warps, run, across=8):
+    """Each thread has runs of neighbours in a row, `across` threads share a row, and each warp has whole rows."""
+    return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit

@@ -55,6 +55,8 @@ class Gradient(Protocol):
     def compute(self, dtype: torch.dtype) -> Tensor: ...
 
 
+# Stands in for a layer's forward GEMM. It is given the input and the weight, each with its one scale if it is FP8.
+Multiply = Callable[[Tensor, Tensor | None, Tensor, Tensor | None], Tensor]
 Sink = Callable[[Gradient], None]
 # Given an operand's role and values: the largest magnitude of the whole, if other ranks have parts of it.
 Largest = Callable[[int, Source], Tensor | None]

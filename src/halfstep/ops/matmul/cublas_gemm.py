@@ -1,4 +1,4 @@
-"""FP8 GEMMs with tensor, row and block scales in cuBLASLt: which calls it takes, and the ops that make them."""
+"""GEMMs in cuBLASLt, in FP8 with tensor, row and block scales or in BF16: which calls it takes, and their ops."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from halfstep.ops.quantize.quantized import Quantized
 from halfstep.spec.formats import Scheme
 
 _LIBRARY = "halfstep.ops.matmul.cublaslt"
+_LARGE_ROWS, _LARGE_WIDTH = 8192, 2048
 
 
 def takes_scaling(device: torch.device, scheme: Scheme) -> bool:
@@ -56,6 +57,22 @@ def product(left: Quantized, right: Quantized, dtype: torch.dtype, bias: Tensor 
 
 def add_product(total: Tensor, left: Quantized, right: Quantized) -> None:
     cublaslt_add_product(total, left.data, left.scales, left.scheme.key, right.data, right.scales, right.scheme.key)
+
+
+def plain_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. A large one in BF16 on Hopper gets our choice of kernel, where PyTorch takes cuBLAS's first."""
+    if torch.compiler.is_compiling() or not (left.is_cuda and left.dtype == right.dtype == torch.bfloat16):
+        return left @ right
+    large = len(left) >= _LARGE_ROWS and all(size >= _LARGE_WIDTH and size % 64 == 0 for size in right.shape)
+    dense = left.is_contiguous() and (right.is_contiguous() or right.T.is_contiguous())
+    if large and dense and hardware.nvidia_generation(left.device) == 9 and not why_not_here(left.device, "tensor"):
+        return cublaslt_plain_product(left, right)
+    return left @ right
+
+
+@kernel_op(_LIBRARY)
+def cublaslt_plain_product(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty((left.shape[0], right.shape[1]))
 
 
 @kernel_op(_LIBRARY)

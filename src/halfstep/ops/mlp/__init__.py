@@ -13,6 +13,7 @@ from halfstep.ops.library import kernel_op
 from halfstep.ops.linear import linear
 from halfstep.ops.linear.quantized import activated_linear
 from halfstep.ops.linear.weight import GemmWeight, Sink, WeightGradient, deliver
+from halfstep.ops.matmul.cublas_gemm import plain_product
 from halfstep.ops.modes import first_order, without_autocast
 from halfstep.ops.quantize.quantized import Orientations
 from halfstep.ops.quantize.source import Pending
@@ -87,7 +88,7 @@ class _GatedMlp(torch.autograd.Function):
         gate_up, hidden = gemm_glu_forward(x, up, activation, gluon)
         ctx.save_for_backward(x, up, down, gate_up, hidden)
         ctx.up, ctx.down, ctx.how = (up_sink, up_master.dtype), (down_sink, down_master.dtype), (activation, gluon)
-        return hidden @ down.T
+        return plain_product(hidden, down.T)
 
     @staticmethod
     @first_order
@@ -98,4 +99,5 @@ class _GatedMlp(torch.autograd.Function):
         grad_down = deliver(WeightGradient(grad.T, hidden.T), *ctx.down) if needs_down else None
         grad_gate_up = gemm_glu_backward(grad, down, gate_up, *ctx.how)
         grad_up = deliver(WeightGradient(grad_gate_up.T, x.T), *ctx.up) if needs_up else None
-        return grad_gate_up @ up if needs_x else None, grad_up, None, None, grad_down, None, None, None, None
+        grad_x = plain_product(grad_gate_up, up) if needs_x else None
+        return grad_x, grad_up, None, None, grad_down, None, None, None, None

@@ -25,14 +25,14 @@ def _activate(
     strips, first, top, left, GateUp, Hidden, Amax, Slopes, rows, UNITS: gl.constexpr, ACTIVATION: gl.constexpr
 ):
     ROWS: gl.constexpr = strips.shape[1]
-    layout: gl.constexpr = strip_layout(gl.num_warps(), 4)
+    layout: gl.constexpr = strip_layout(gl.num_warps(), 8, 4)
     row, unit = places(top, left // 2, layout, 32)
     largest = gl.zeros([ROWS, 32], gl.float32, layout)
     steepest = largest
-    for index in range(STRIPS):
+    for index in gl.static_range(STRIPS):
         strip, at = strip_at(strips, first, index), unit + 32 * index
         tma.async_copy_shared_to_global(GateUp, [top, left + 64 * index], strip)
-        gate, up = strip.load(strip_layout(gl.num_warps(), 8)).to(gl.float32).reshape(ROWS, 32, 2).split()
+        gate, up = strip.load(strip_layout(gl.num_warps(), 16, 4)).to(gl.float32).reshape(ROWS, 32, 2).split()
         gate, up = gl.convert_layout(gate, layout, True), gl.convert_layout(up, layout, True)
         hidden = gated(gate, up, ACTIVATION)
         gl.store(Hidden + row.to(gl.int64) * UNITS + at, hidden.to(gl.bfloat16), (row < rows) & (at < UNITS))
@@ -40,9 +40,10 @@ def _activate(
             by_gate, by_up = gated_gradients(1.0, gate, up, ACTIVATION)
             largest, steepest = _raised(largest, hidden), _raised(_raised(steepest, by_gate), by_up)
     if Amax is not None:
-        At = Slopes + (left // WIDTH).to(gl.int64) * rows + row
-        gl.store(At, gl.max(magnitude_bits(steepest), 1)[:, None], row < rows)
-        peak = gl.max(gl.max(magnitude_bits(largest), 1), 0).to(gl.float32, bitcast=True)
+        own = top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        At = Slopes + (left // WIDTH).to(gl.int64) * rows + own
+        gl.store(At, gl.max(steepest.to(gl.int32, bitcast=True), 1), own < rows)
+        peak = gl.max(gl.max(largest.to(gl.int32, bitcast=True), 1), 0).to(gl.float32, bitcast=True)
         gl.atomic_max(Amax, magnitude_bits(peak.to(gl.bfloat16).to(gl.float32)), sem="relaxed")
     tma.store_wait(0)
 

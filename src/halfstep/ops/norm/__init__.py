@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
+from halfstep.ops.linear.handed import inbox_before
 from halfstep.ops.modes import exporting, first_order, leave_unused_gradients_none
 from halfstep.ops.quantize.source import Pending, Source, placeholder
 
@@ -80,9 +81,11 @@ def norm_forward(
 
 @kernel_op(_KERNEL)
 def norm_backward(
-    grad: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, eps: float, centre: bool
-) -> tuple[Tensor, Tensor]:
-    return total.new_empty(total.shape), weight.new_empty(weight.shape, dtype=torch.float32)
+    grad: Tensor, grad_total: Tensor | None, total: Tensor, weight: Tensor, eps: float, centre: bool, measures: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the input and of the weight; and, if it `measures`, the largest magnitude of the first."""
+    grad_weight = weight.new_empty(weight.shape, dtype=torch.float32)
+    return total.new_empty(total.shape), grad_weight, grad_weight.new_empty(int(measures))
 
 
 class _Norm(torch.autograd.Function):
@@ -106,6 +109,9 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *more: Tensor | None) -> tuple[Tensor | None, ...]:
         total, weight = ctx.saved_tensors
         grad = torch.zeros_like(total) if grad is None else grad
-        grad_x, grad_weight = norm_backward(grad, more[0] if ctx.adds else None, total, weight, ctx.eps, ctx.centre)
+        passing, inbox = more[0] if ctx.adds else None, inbox_before(ctx)
+        grad_x, grad_weight, amax = norm_backward(grad, passing, total, weight, ctx.eps, ctx.centre, inbox is not None)
+        if inbox is not None:
+            inbox.put(grad_x, amax)
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if ctx.needs_input_grad[3] else None
         return grad_x, grad_x if ctx.adds else None, grad_weight.to(weight.dtype), grad_bias, None, None, None

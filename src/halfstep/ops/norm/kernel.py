@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.ops.quantize.kernel_formats import magnitude_bits, raise_amax
 
 
 @triton.jit
@@ -48,20 +49,17 @@ def _norm_forward(
         tl.store(Moments + row, scale, row < rows)
         if CENTRE:
             tl.store(Moments + rows + row, mean, row < rows)
-        # As integers, magnitudes keep their order, and a NaN is the largest.
-        peak = tl.max(tl.where(inside, out.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)).to(tl.float32, bitcast=True)
-        rounded = peak.to(X.dtype.element_ty).to(tl.float32).to(tl.int32, bitcast=True)
-        tl.atomic_max(Amax, rounded & 0x7FFFFFFF, sem="relaxed")
+        raise_amax(Amax, tl.where(inside, magnitude_bits(out), 0), X.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
-    Grad, GradTotal, X, Weight, GradX, Partial, rows, eps,
+    Grad, GradTotal, X, Weight, GradX, Partial, Amax, rows, eps,
     CENTRE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
     weight = tl.load(Weight + column, column < WIDTH, 0.0).to(tl.float32)
-    grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
+    grad_weight, peaks = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.int32)
     for index in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         at, inside = _tile(tl.cast(index, tl.int64), rows, WIDTH, ROWS, BLOCK)
         x = tl.load(X + at, inside, 0.0).to(tl.float32)
@@ -81,7 +79,22 @@ def _norm_backward(
         if GradTotal is not None:
             grad_x += passing
         tl.store(GradX + at, grad_x, inside)
+        if Amax is not None:
+            peaks = tl.maximum(peaks, tl.where(inside, magnitude_bits(grad_x), 0))
+    if Amax is not None:
+        raise_amax(Amax, peaks, GradX.dtype.element_ty)
     tl.store(Partial + tl.program_id(0) * WIDTH + column, tl.sum(grad_weight, 0), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_sum(Partial, Out, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """`torch.sum` gives so short a matrix too few programs."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for top in range(0, rows, ROWS):
+        row = top + tl.arange(0, ROWS)[:, None]
+        total += tl.load(Partial + row * WIDTH + column[None, :], (row < rows) & (column[None, :] < WIDTH), 0.0)
+    tl.store(Out + column, tl.sum(total, 0), column < WIDTH)
 
 
 def _tiling(x: Tensor) -> tuple[int, int, dict[str, int]]:
@@ -104,14 +117,15 @@ def norm_forward(
 
 
 def norm_backward(
-    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, centre: bool,
-    grad_x: Tensor, grad_weight: Tensor,
+    grad: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, centre: bool, measures: bool,
+    grad_x: Tensor, grad_weight: Tensor, amax: Tensor,
 ) -> None:  # fmt: skip
     rows, tiles, tile = _tiling(x)
     programs = min(tiles, hardware.chip(x.device).processors * 16 // tile["num_warps"])
     partial = x.new_empty((programs, x.shape[-1]), dtype=torch.float32)
     passing = None if grad_total is None else grad_total.contiguous()
     _norm_backward[(programs,)](
-        grad.contiguous(), passing, x.contiguous(), weight.contiguous(), grad_x, partial, rows, eps, centre, **tile
-    )
-    torch.sum(partial, 0, out=grad_weight)
+        grad.contiguous(), passing, x.contiguous(), weight.contiguous(), grad_x, partial,
+        amax.zero_().view(torch.int32) if measures else None, rows, eps, centre, **tile,
+    )  # fmt: skip
+    _norm_sum[(triton.cdiv(tile["WIDTH"], 32),)](partial, grad_weight, programs, tile["WIDTH"], 256, 32, num_warps=8)

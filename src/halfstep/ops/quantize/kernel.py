@@ -23,6 +23,7 @@ from halfstep.spec.activation import activation_of
 from halfstep.spec.formats import Scheme, scheme_of
 
 _SLOT = tl.constexpr(SLOT)
+CAST = {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4, "BACK": True, "PANEL": 4}
 
 
 @triton.jit
@@ -180,12 +181,19 @@ def _write_whole(
 def _quantize_cast(
     X, Grad, Moments, Means, Gain, Shift, Index, Weights, Slots, Expected, Amax, RowMax, ColumnMax,
     rows, columns, outputs, padded_rows, padded_columns, groups,
-    Seed, Data, Scales, DataT, ScalesT, out_rows, row_stride, block_stride, row_stride_t, block_stride_t,
+    Seed, Data, Scales, DataT, ScalesT, Report, out_rows, row_stride, block_stride, row_stride_t, block_stride_t,
     SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr, BACK: tl.constexpr = False, PANEL: tl.constexpr = 0,
 ):  # fmt: skip
+    number = tl.program_id(0)
+    if Report is not None:  # `Amax` is the caller's, and no pass has read the source, whose end is still in L2
+        tl.store(Report + tl.arange(0, 2), tl.load(Amax), number == 0)
+        if BACK:
+            number = tl.num_programs(0) - 1 - number
     # In bands, so that the short pieces of the transpose that neighbours write meet in L2.
-    top, left = tile_corner(tl.program_id(0), padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    top, left = tile_corner(number, padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    if Index is not None and PANEL > 0:  # bands of columns: a row is picked several times, and its piece stays in L2
+        left, top = tile_corner(number, padded_columns, padded_rows, COLUMNS, ROWS, PANEL)
     row, live, group = _source_rows(top, Slots, rows, ROWS)
     tile = _read(
         X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS
@@ -251,7 +259,7 @@ def _tiling(scheme: Scheme, measuring: bool, activates: bool, device: torch.devi
         return {"ROWS": 128, "COLUMNS": 128, "BAND": 4, "num_warps": 8, **two_programs_fit}
     if scheme.scaling == "mx":
         return {"ROWS": 32, "COLUMNS": 128, "BAND": 8, "num_warps": 4}
-    return {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4}
+    return dict(CAST)
 
 
 def quantize_tiles(
@@ -264,7 +272,7 @@ def quantize_tiles(
     rows, columns = Source(x, activation, grad, picks=index).shape
     out_rows = rows if slots is None else len(slots) * SLOT
     padded_rows, padded_columns = scheme.padded(out_rows), scheme.padded(columns)
-    whole = row_max = column_max = row_peaks = None
+    whole = report = row_max = column_max = row_peaks = None
     if known_amax is not None and known_amax.dim() == 2:
         row_peaks, known_amax = known_amax, None
     measures = scheme.scaling in ("tensor", "row", "nv")
@@ -274,7 +282,13 @@ def quantize_tiles(
         )
     elif measures:
         measures = known_amax is None or slots is not None or scheme.hadamard
-        whole = (amax.zero_() if measures or known_amax is None else amax.copy_(known_amax)).view(torch.int32)
+        whole = amax.view(torch.int32)
+        if measures or known_amax is None:
+            amax.zero_()
+        elif scheme.scaling == "tensor" and expected is None and (rowwise or columnwise) and rows and columns:
+            whole, report = known_amax.view(torch.int32), whole  # the cast copies it, which saves a launch
+        else:
+            amax.copy_(known_amax)
     expected = None if expected is None else expected.view(torch.int32)
     means = moments[1] if moments is not None and moments.shape[0] == 2 else None
     grad, gain, shift = (None if part is None else part.contiguous() for part in (grad, gain, shift))
@@ -303,6 +317,6 @@ def quantize_tiles(
     strides = (*scales.stride(), *scales_t.stride()) if scheme.block else (0, 0, 0, 0)
     native = scheme.element in ("e4m3", "e5m2") and not scheme.stochastic and hardware.casts_to_fp8(x.device)
     tile = _tiling(scheme, False, activation is not None, x.device)
-    _quantize_cast[grid(tile)](*shared, seed, *outputs, out_rows, *strides, scheme, activation, native, **tile)
+    _quantize_cast[grid(tile)](*shared, seed, *outputs, report, out_rows, *strides, scheme, activation, native, **tile)
     if scheme.scaling == "tensor" and (sparse or expected is not None):
         _quantize_tensor_scales[(groups,)](whole, expected, scales, scales_t, scheme, num_warps=1)

@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep.ops import norm
 from halfstep.ops.backends import use_triton, wide
 from halfstep.ops.library import kernel_op
+from halfstep.ops.linear.handed import inbox_before
 from halfstep.ops.modes import first_order
 from halfstep.ops.rotary.partial import turn as turn
 
@@ -52,7 +53,7 @@ def rope(
     cos, sin = cos.detach().index_select(0, rows), sin.detach().index_select(0, rows)
     heads_THD = x.flatten(0, -3)
     if use_triton("rope", backend, x):
-        return _Rope.apply(heads_THD, cos, sin, norm_weight, None, eps, 0)[0].view(x.shape)
+        return Rope.apply(heads_THD, cos, sin, norm_weight, None, eps, 0, None)[0].view(x.shape)
     return reference(heads_THD, cos, sin, norm_weight, eps).reshape(x.shape)
 
 
@@ -68,7 +69,7 @@ def split_and_rope(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Q, K and V from heads grouped by KV head, with Q and K rotated by one row of the tables for each token."""
     if use_triton("rope", backend, qkv_THD):
-        return _Rope.apply(qkv_THD, cos, sin, q_weight, k_weight, eps, kv_heads)
+        return Rope.apply(qkv_THD, cos, sin, q_weight, k_weight, eps, kv_heads, None)
     q, k, v = split_heads(qkv_THD, kv_heads)
     return reference(q, cos, sin, q_weight, eps), reference(k, cos, sin, k_weight, eps), v
 
@@ -105,27 +106,35 @@ def rope_backward(
     sin: Tensor,
     weights: Tensor | None,
     eps: float,
-) -> tuple[Tensor, Tensor]:
+    measures: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the input and of the weights; and, if it `measures`, the largest magnitude of the first."""
     tokens, heads, width = grad_q.shape
-    return grad_q.new_empty(tokens, heads + 2 * grad_k.shape[1], width), grad_q.new_empty(2, width, dtype=torch.float32)
+    grad_x = grad_q.new_empty(tokens, heads + 2 * grad_k.shape[1], width)
+    grad_weights = grad_q.new_empty(2, width, dtype=torch.float32)
+    return grad_x, grad_weights, grad_weights.new_empty(int(measures))
 
 
-class _Rope(torch.autograd.Function):
-    """With no KV heads, every head is a query, and K and V come out empty."""
+class Rope(torch.autograd.Function):
+    """With no KV heads, every head is a query, and K and V come out empty. A GEMM may have `made` the outputs."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, q_weight: Any, k_weight: Any, eps: float, kv_heads: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, q_weight: Any, k_weight: Any, eps: float, kv_heads: int,
+        made: list[Tensor] | None,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
         weights = None if q_weight is None else torch.stack([q_weight, k_weight if kv_heads else q_weight])
         ctx.save_for_backward(None if weights is None else x, cos, sin, weights)
         ctx.eps = eps
-        return rope_forward(x, cos, sin, weights, eps, kv_heads)
+        return rope_forward(x, cos, sin, weights, eps, kv_heads) if made is None else tuple(made)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
-        x, cos, sin, weights = ctx.saved_tensors
-        grad_x, grad_weights = rope_backward(grad_q, grad_k, grad_v, x, cos, sin, weights, ctx.eps)
+        (x, cos, sin, weights), inbox = ctx.saved_tensors, inbox_before(ctx)
+        grads = grad_q, grad_k, grad_v
+        grad_x, grad_weights, amax = rope_backward(*grads, x, cos, sin, weights, ctx.eps, inbox is not None)
+        if inbox is not None:
+            inbox.put(grad_x, amax)
         grad_q_weight, grad_k_weight = (None, None) if weights is None else grad_weights.to(weights.dtype)
-        return grad_x, None, None, grad_q_weight, grad_k_weight if grad_k.shape[1] else None, None, None
+        return grad_x, None, None, grad_q_weight, grad_k_weight if grad_k.shape[1] else None, None, None, None

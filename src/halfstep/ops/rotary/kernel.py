@@ -6,6 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep import hardware
+from halfstep.ops.quantize.kernel_formats import magnitude_bits, raise_amax
+
+MEASURED_TOKENS = 4
+NORMED_PROGRAMS = 4
 
 
 @triton.jit
@@ -69,13 +73,14 @@ def _rope_forward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rope_backward(
-    GradQ, GradK, GradV, X, Cos, Sin, Weights, GradX, Partial, tokens, eps,
+    GradQ, GradK, GradV, X, Cos, Sin, Weights, GradX, Partial, Amax, tokens, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at, at_q, at_kv, is_q, is_k, is_v = _slots(HEADS, KV_HEADS, HALF, SLOTS, BLOCK)
     if Weights is not None:
         weight_first, weight_second = _norm_weights(Weights, is_q, is_k, HALF, BLOCK)
     sum_first, sum_second = tl.zeros((SLOTS, BLOCK), tl.float32), tl.zeros((SLOTS, BLOCK), tl.float32)
+    peaks = tl.zeros((SLOTS, BLOCK), tl.int32)
     for index in range(tl.program_id(0), tokens, tl.num_programs(0)):
         token = tl.cast(index, tl.int64)
         fused, kv = token * (HEADS + 2 * KV_HEADS) * 2 * HALF + at, token * KV_HEADS * 2 * HALF + at_kv
@@ -97,6 +102,10 @@ def _rope_backward(
         if KV_HEADS:
             first, second = tl.where(is_v, v_first, first), tl.where(is_v, v_second, second)
         _store_halves(GradX + fused, first, second, is_q | is_k | is_v, HALF)
+        if Amax is not None:
+            peaks = tl.maximum(peaks, tl.maximum(magnitude_bits(first), magnitude_bits(second)))
+    if Amax is not None:
+        raise_amax(Amax, tl.where(is_q | is_k | is_v, peaks, 0), GradX.dtype.element_ty)
     if Weights is not None:
         column = tl.arange(0, BLOCK)
         Row = Partial + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 4 * HALF + column
@@ -122,17 +131,19 @@ def rope_forward(
 
 def rope_backward(
     grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor,
-    weights: Tensor | None, eps: float, grad_x: Tensor, grad_weights: Tensor,
+    weights: Tensor | None, eps: float, measures: bool, grad_x: Tensor, grad_weights: Tensor, amax: Tensor,
 ) -> None:  # fmt: skip
     tokens = len(grad_q)
     tiles, tile = _tiling(grad_q, grad_k.shape[1])
     programs, partial = tokens, None
+    if measures:  # each program ends with a reduction
+        programs = triton.cdiv(tokens, MEASURED_TOKENS)
     if x is not None:
-        x, programs = x.contiguous(), min(tokens, 4 * hardware.chip(x.device).processors)
+        x, programs = x.contiguous(), min(tokens, NORMED_PROGRAMS * hardware.chip(x.device).processors)
         partial = grad_weights.new_empty((programs * tiles, *grad_weights.shape))
     _rope_backward[(programs, tiles)](
         grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous(), x, cos.contiguous(), sin.contiguous(),
-        weights, grad_x, partial, tokens, eps, **tile,
+        weights, grad_x, partial, amax.zero_().view(torch.int32) if measures else None, tokens, eps, **tile,
     )  # fmt: skip
     if partial is not None:
         torch.sum(partial, 0, out=grad_weights)

@@ -11,6 +11,7 @@ from halfstep.nn.moe import MixtureOfExperts
 from halfstep.ops.activation import activate
 from halfstep.ops.adamw import Rates, adamw_update
 from halfstep.ops.adamw.deoscillation import Deoscillation
+from halfstep.ops.embedding import embed
 from halfstep.ops.linear import measured
 from halfstep.ops.linear.weight import GemmWeight
 from halfstep.ops.lora.packed import Packing, pack, unpack
@@ -27,6 +28,7 @@ from halfstep.ops.quantize.source import Source
 from halfstep.ops.quantize.transpose import transpose_into
 from halfstep.ops.rotary import split_and_rope
 from halfstep.ops.rotary.latent import latent_heads
+from halfstep.ops.rotary.projected import project_and_rope
 from halfstep.spec.activation import SWIGLU
 from halfstep.spec.formats import Scheme
 from halfstep.spec.model import MoeSpec, RouterSpec
@@ -85,6 +87,24 @@ def rope(trial: Trial) -> Results:
     return trial.with_gradients(
         split_and_rope(qkv, 2, *trial.tables(40, 64), *weights, 1e-6, trial.backend), qkv, *weights
     )
+
+
+def projected_rope(trial: Trial, head: int) -> Results:
+    x, master, tables = trial.leaf(300, 256), trial.weight(6 * head, 256), trial.tables(300, head // 2)
+    if trial.is_reference:
+        heads = split_and_rope((x @ master.T).unflatten(1, (6, head)), 1, *tables, None, None, 0, "reference")
+    else:
+        heads = project_and_rope(x, GemmWeight.derive(master, x.dtype), 1, *tables)
+    return trial.with_gradients(heads, x, master)
+
+
+def embedding(trial: Trial) -> Results:
+    weight, tokens = trial.weight(50, 1500), trial.ints([3, 49, 3, 0])
+    table = None if trial.is_reference else weight.detach()
+    rows = embed(tokens, weight, table, torch.bfloat16, trial.backend)
+    rows.backward(trial.draw(*rows.shape))
+    assert weight.grad is not None
+    return rows, weight.grad
 
 
 def latent_rope(trial: Trial) -> Results:

@@ -139,11 +139,13 @@ def _epilogues(device: torch.device) -> dict[str, Probe]:
             found[f"cross entropy ({backend})"] = Probe(partial(calls.cross_entropy, split=False), _BF16, backend)
     if not why_no_hopper(device):
         found["MLP (hopper): fp8-current"] = Probe(calls.measured_activation, 2 * _BF16)
+        found |= {f"RoPE (hopper): heads of {n}": Probe(partial(calls.projected_rope, head=n)) for n in (64, 128)}
     return found
 
 
 def _layers(device: torch.device) -> dict[str, Probe]:
     return {
+        "embedding": Probe(calls.embedding),
         "MLP": Probe(calls.gated_mlp),
         "SwiGLU": Probe(calls.swiglu),
         "RMSNorm": Probe(partial(calls.norm, centre=False)),
