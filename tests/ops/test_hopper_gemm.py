@@ -62,9 +62,9 @@ def test_an_fp8_product_comes_with_its_activation_and_the_scales_of_both_passes(
     assert relative_error(gate_up, x.dequantize(torch.float64) @ weight.dequantize(torch.float64).T) < 3e-3
     assert relative_error(out, activate(gate_up.double(), activation, "reference")) < 3e-3
     assert amax == out.abs().max()
-    leaf = gate_up.double().requires_grad_()
+    leaf = F.pad(gate_up.double(), (0, -width % measured.RUN * 2)).requires_grad_()  # a tile's spare units count too
     (steepness,) = torch.autograd.grad(activate(leaf, activation, "reference").sum(), leaf)
-    runs = F.pad(steepness.abs(), (0, -width % measured.RUN * 2)).unflatten(1, (-1, 2 * measured.RUN))
+    runs = steepness.abs().unflatten(1, (-1, 2 * measured.RUN))
     torch.testing.assert_close(slopes.double(), runs.amax(2).T, rtol=1e-4, atol=1e-6)
     grad = randn(tokens, width, dtype=torch.bfloat16)
     found = measured.measure_glu_gradient(grad, gate_up, slopes, activation.key)

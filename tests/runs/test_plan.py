@@ -67,7 +67,7 @@ def test_the_benchmarks_come_out_as_measured(recipe, words, tokens_per_s, gib):
 )
 def test_memory_grows_in_a_step_as_in_a_dry_run(monkeypatch, world, rank, model, words):
     pretend(monkeypatch, "sm90")
-    for module in (weight, loss):  # as cuBLAS does, with no product in memory
+    for module in (weight, loss, loss.exponentials):  # as cuBLAS does, with no product in memory
         monkeypatch.setattr(module, "add_product", weight.cublas_add_product)
     monkeypatch.setattr(dry_run, "_LARGE", 2**22)
     words = f"model.source={model} model.layers=2 data.seq_len=4096 train.global_batch=4 train.micro_batch=4 {words}"

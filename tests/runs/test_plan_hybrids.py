@@ -115,7 +115,7 @@ SWEEP = [
 )
 def test_memory_grows_in_a_step_as_in_a_dry_run(monkeypatch, world, rank, name, words):
     pretend(monkeypatch, "sm90")
-    for module in (weight, loss):  # as cuBLAS does, with no product in memory
+    for module in (weight, loss, loss.exponentials):  # as cuBLAS does, with no product in memory
         monkeypatch.setattr(module, "add_product", weight.cublas_add_product)
     monkeypatch.setattr(dry_run, "_LARGE", 2**22)
     without_workspaces(monkeypatch)

@@ -23,7 +23,6 @@ from halfstep.spec.activation import activation_of
 from halfstep.spec.formats import Scheme, scheme_of
 
 _SLOT = tl.constexpr(SLOT)
-CAST = {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4, "BACK": True, "PANEL": 4}
 
 
 @triton.jit
@@ -183,17 +182,16 @@ def _quantize_cast(
     rows, columns, outputs, padded_rows, padded_columns, groups,
     Seed, Data, Scales, DataT, ScalesT, Report, out_rows, row_stride, block_stride, row_stride_t, block_stride_t,
     SCHEME: tl.constexpr, ACTIVATION: tl.constexpr, NATIVE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr, BACK: tl.constexpr = False, PANEL: tl.constexpr = 0,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     number = tl.program_id(0)
     if Report is not None:  # `Amax` is the caller's, and no pass has read the source, whose end is still in L2
         tl.store(Report + tl.arange(0, 2), tl.load(Amax), number == 0)
-        if BACK:
-            number = tl.num_programs(0) - 1 - number
-    # In bands, so that the short pieces of the transpose that neighbours write meet in L2.
-    top, left = tile_corner(number, padded_rows, padded_columns, ROWS, COLUMNS, BAND)
-    if Index is not None and PANEL > 0:  # bands of columns: a row is picked several times, and its piece stays in L2
-        left, top = tile_corner(number, padded_columns, padded_rows, COLUMNS, ROWS, PANEL)
+        number = tl.num_programs(0) - 1 - number
+    if Index is None:  # in bands, so that the short pieces of the transpose that neighbours write meet in L2
+        top, left = tile_corner(number, padded_rows, padded_columns, ROWS, COLUMNS, BAND)
+    else:  # in bands of columns: a row is picked several times, and its piece stays there
+        left, top = tile_corner(number, padded_columns, padded_rows, COLUMNS, ROWS, BAND)
     row, live, group = _source_rows(top, Slots, rows, ROWS)
     tile = _read(
         X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS
@@ -259,7 +257,7 @@ def _tiling(scheme: Scheme, measuring: bool, activates: bool, device: torch.devi
         return {"ROWS": 128, "COLUMNS": 128, "BAND": 4, "num_warps": 8, **two_programs_fit}
     if scheme.scaling == "mx":
         return {"ROWS": 32, "COLUMNS": 128, "BAND": 8, "num_warps": 4}
-    return dict(CAST)
+    return {"ROWS": 64, "COLUMNS": 64, "BAND": 4, "num_warps": 4}
 
 
 def quantize_tiles(

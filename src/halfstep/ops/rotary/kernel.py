@@ -8,9 +8,6 @@ from torch import Tensor
 from halfstep import hardware
 from halfstep.ops.quantize.kernel_formats import magnitude_bits, raise_amax
 
-MEASURED_TOKENS = 4
-NORMED_PROGRAMS = 4
-
 
 @triton.jit
 def _slots(HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
@@ -136,10 +133,10 @@ def rope_backward(
     tokens = len(grad_q)
     tiles, tile = _tiling(grad_q, grad_k.shape[1])
     programs, partial = tokens, None
-    if measures:  # each program ends with a reduction
-        programs = triton.cdiv(tokens, MEASURED_TOKENS)
+    if measures:  # each program then ends with a reduction and an atomic
+        programs = triton.cdiv(tokens, 4)
     if x is not None:
-        x, programs = x.contiguous(), min(tokens, NORMED_PROGRAMS * hardware.chip(x.device).processors)
+        x, programs = x.contiguous(), min(tokens, 4 * hardware.chip(x.device).processors)
         partial = grad_weights.new_empty((programs * tiles, *grad_weights.shape))
     _rope_backward[(programs, tiles)](
         grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous(), x, cos.contiguous(), sin.contiguous(),

@@ -23,7 +23,9 @@ def project(passes: Passes, mixer: AttentionSpec, sole: bool) -> tuple[list[Op],
     projected, qkv = passes.tokens * passes.shape("mixer.qkv")[0] * passes.width, (heads + 2 * kv_heads) * head
     ops = [*passes.exchange(), *passes.linear("mixer.qkv", passes.tokens, pending=sole and passes.defers_norms)]
     if mixer.grouped:
-        rope = passes.moving(2 * projected, (2 + mixer.qk_norm) * projected, 0.35e-3)
+        bare = not (mixer.qk_norm or passes.frozen or "mixer.qkv.bias" in passes.pieces)
+        in_gemm = bare and passes.rates.hopper and passes.has_one_scale("mixer.qkv")
+        rope = passes.moving(2 * projected * (not in_gemm), (2 + mixer.qk_norm) * projected, 0.35e-3)
         return [*ops, rope._replace(saved=projected * mixer.qk_norm)], heads, kv_heads, projected
     # V is a view, which keeps all of the projection. The parts' gradients are joined by copies.
     turned, joined = qkv - kv_heads * head, 2 * projected + 4 * heads * head * mixer.gated

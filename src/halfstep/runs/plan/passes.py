@@ -75,8 +75,8 @@ class Passes:
 
     def embedding(self) -> list[Op]:
         elements = self.tokens * self.hidden
-        lookup = self.moving(14 * elements, 18 * elements * (not self.frozen), 1e-3)
-        return [lookup._replace(scratch=4 * elements), *self.exchange()]
+        lookup = self.moving(6 * elements, 10 * elements * (not self.frozen), 1e-3)
+        return [lookup, *self.exchange()]
 
     def head(self) -> list[Op]:
         """Logits are made a chunk at a time, and turn into their gradient in place."""
@@ -104,6 +104,11 @@ class Passes:
     def recipe(self, layer: str) -> Recipe | None:
         """Of the layer's GEMMs. Under LoRA a recipe only packs the weight."""
         return self._recipe if layer in self.unit.quantized and not self.frozen else None
+
+    def has_one_scale(self, layer: str) -> bool:
+        """Or none."""
+        recipe = self.recipe(layer)
+        return recipe is None or recipe.operands().input.scaling == "tensor"
 
     def norm(self, pending: bool = False) -> list[Op]:
         """With the residual add. The output of a `pending` one is left to a quantizer."""
@@ -139,7 +144,8 @@ class Passes:
             measures = rates.hopper and recipe.name == "fp8-current"  # the GEMM before the activation does
             making = rates.quantizing(recipe, x * (1 + activated), 2 * saved, pending or (activated and measures))
             read = y * (1 if not activates else 2 if measures else 1.5)
-            ops.append(Op(MEMORY_BOUND, making, rates.quantizing(recipe, read, 2 * grad, activates and measures)))
+            known = measures if activates else self.defers_norms  # the next norm, or RoPE, hands it back
+            ops.append(Op(MEMORY_BOUND, making, rates.quantizing(recipe, read, 2 * grad, known)))
             scratch, deferred = x + y * (0.5 if activates else 1) + 2 * grad, saved + grad
         kept = y * (outputs <= inputs and layer not in self.unit.adapted)
         host = rates.launching(recipe) * (1 + (layer in self.unit.adapted))

@@ -216,7 +216,7 @@ class _Rank:
     def update(self) -> dict[str, float]:
         """What happens once in a step."""
         rates, states = self._rates, [*self._states, *((state, 1) for state in self._ends)]
-        moved = 4 * self._total("gradients") + 2 * self._total("optimizer") + 14 * self._total("requantized")
+        moved = 4 * self._total("gradients") + 2 * self._total("optimizer") + 10 * self._total("requantized")
         updating = rates.moving(moved + 1.25 * self._total("gradients")) + 1e-3
         if flops := self._total("muon_flops"):
             updating += flops / 2**37 * rates.gemm(FORWARD, 4096, 4096, 4096, None, False) / self._grid.replicate
