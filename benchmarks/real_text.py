@@ -51,7 +51,9 @@ def plot(curves: dict[str, dict[int, float]], out: Path) -> None:
         lines = {name: [value(curve[step], step) for step in steps] for name, curve in curves.items()}
         seeds = list(zip(*(line for name, line in lines.items() if name in SEEDS), strict=True))
         band = [min(each) for each in seeds], [max(each) for each in seeds]
-        axes.fill_between(steps, *band, color="#9ca3af", alpha=0.5, label=f"BF16, {len(seeds[0])} seeds")
+        axes.plot(steps, lines["bf16-0"], color="black", linewidth=1.3, label="BF16")
+        if len(seeds[0]) > 1:
+            axes.fill_between(steps, *band, color="#9ca3af", alpha=0.5, label=f"BF16, {len(seeds[0])} seeds")
         for name in (name for name in (*RECIPES, *OPT_INS) if name in lines):
             axes.plot(steps, lines[name], "--" if name.endswith("fp4") else "-", linewidth=1.3, label=name)
         axes.set_xlabel("step")
