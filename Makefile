@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?=
 # Kernels are tested on the Triton that pip picks, and again on the oldest that is supported.
 OLDEST_TRITON = 3.6.0
-# Above 0, the `long` tests run too, and this share of each sweep's cases. Which ones turns with the commit.
+# Above 0, this share of each sweep's cases runs, and half of each `long` test's or more. Which turns with the commit.
 SAMPLE ?= 0
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --sample $(SAMPLE)

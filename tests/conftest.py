@@ -37,10 +37,12 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("kernel") and torch.cuda.is_available():
             item.add_marker("gpu")
     sweeps = [item.nodeid for item in items if item.get_closest_marker("sweep")]
+    long = [item.nodeid for item in items if item.get_closest_marker("long") and not item.get_closest_marker("sweep")]
     if share := config.getoption("sample"):
-        dropped = sampling.left_out(sweeps, share, sampling.commit())
+        seed = sampling.commit()
+        dropped = sampling.left_out(sweeps, share, seed) | sampling.left_out(long, max(share, 0.5), seed)
     else:
-        dropped = {*sweeps, *(item.nodeid for item in items if item.get_closest_marker("long"))}
+        dropped = {*sweeps, *long}
     config.hook.pytest_deselected(items=[item for item in items if item.nodeid in dropped])
     items[:] = [item for item in items if item.nodeid not in dropped]
 

@@ -100,5 +100,6 @@ def repair() -> None:
         setattr(builder, name, in_fp32(getattr(builder, name)))
     builder.create_masked_load = with_boolean_mask(builder.create_masked_load, 1)
     builder.create_masked_store = with_boolean_mask(builder.create_masked_store, 2)
+    builder.create_atomic_rmw = with_boolean_mask(builder.create_atomic_rmw, 3)
     builder.create_dot_scaled = dot_scaled
     builder.create_descriptor_reduce = add_through
