@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from halfstep import hardware
-from halfstep.ops.activation.kernel import backward_tile, forward_tile, load_tile
+from halfstep.ops.activation.kernel import backward_tile, forward_tile, gated, load_tile, split_pairs
 from halfstep.ops.kernel_tiles import tile_corner
 from halfstep.ops.norm.kernel import normalised
 from halfstep.ops.quantize.groups import SLOT
@@ -15,6 +15,7 @@ from halfstep.ops.quantize.kernel_formats import (
     exponent_scales,
     float_scales,
     hadamard,
+    larger,
     magnitude_bits,
     two_level_scales,
 )
@@ -41,7 +42,7 @@ def _source_rows(top, Slots, rows, ROWS: tl.constexpr):
 @triton.jit
 def _read(
     X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr, LARGE: tl.constexpr = False,
 ):  # fmt: skip
     """A tile of the source in FP32, with zeros beyond its edges."""
     if Index is not None:
@@ -56,10 +57,15 @@ def _read(
                 tile -= tl.load(Means + row, live, 0.0)
             tile = normalised(tile, tl.load(Moments + row, live, 0.0), Gain, Shift, column, columns)
             tile = tl.where(live & (column < columns), tile, 0.0)
-        elif Grad is None:
-            tile = forward_tile(X, row, live, left, columns, ACTIVATION, COLUMNS)
-        else:
+        elif Grad is not None:
             tile = backward_tile(X, Grad, row, live, left, outputs, ACTIVATION, COLUMNS)
+        elif LARGE and ACTIVATION.gated and not ACTIVATION.halves and X.dtype.element_ty.is_bf16():
+            # `forward_tile` would run out of registers. X is a GEMM's own output, and so is aligned for this.
+            Pairs = X.to(tl.pointer_type(tl.int32)) + row * columns + column
+            gate, up = split_pairs(tl.load(Pairs, live & (column < columns), 0))
+            tile = gated(gate, up, ACTIVATION)
+        else:
+            tile = forward_tile(X, row, live, left, columns, ACTIVATION, COLUMNS)
         if Weights is not None:
             tile *= tl.load(Weights + row, live, 0.0)
         return tile.to(X.dtype.element_ty).to(tl.float32)
@@ -118,7 +124,10 @@ def _write_blocks(
     BLOCK: tl.constexpr = SCHEME.block
     BLOCKS: tl.constexpr = tile.shape[1] // BLOCK
     blocks = tile.reshape(ROWS, BLOCKS, BLOCK)
-    amax = tl.max(magnitude_bits(blocks), 2)
+    if NATIVE and SCHEME.scaling == "block":  # the instruction takes magnitudes itself, which spares registers
+        amax = tl.reduce(tl.abs(blocks), 2, larger).to(tl.int32, bitcast=True)
+    else:
+        amax = tl.max(magnitude_bits(blocks), 2)
     if SCHEME.square:
         amax = tl.max(amax.reshape(ROWS // BLOCK, BLOCK, BLOCKS), 1)
         amax = amax[:, None, :].broadcast_to(ROWS // BLOCK, BLOCK, BLOCKS).reshape(ROWS, BLOCKS)
@@ -194,8 +203,9 @@ def _quantize_cast(
         left, top = tile_corner(number, padded_columns, padded_rows, COLUMNS, ROWS, BAND)
     row, live, group = _source_rows(top, Slots, rows, ROWS)
     tile = _read(
-        X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS
-    )
+        X, Grad, Moments, Means, Gain, Shift, Index, Weights, row, live, left, columns, outputs, ACTIVATION, COLUMNS,
+        SCHEME.scaling == "block",
+    )  # fmt: skip
     seed = tl.zeros((1, 1), tl.uint32)
     if SCHEME.stochastic:
         seed += tl.load(Seed).to(tl.uint32, bitcast=True)
@@ -246,13 +256,15 @@ def _quantize_tensor_scales(Amax, Expected, Scales, ScalesT, SCHEME: tl.constexp
     tl.store(ScalesT + tl.program_id(0), scale)
 
 
-def _tiling(scheme: Scheme, measuring: bool, activates: bool, device: torch.device) -> dict[str, int]:
+def _tiling(scheme: Scheme, measuring: bool, activates: bool, weighted: bool, device: torch.device) -> dict[str, int]:
     if measuring and scheme.scaling == "row":
         columns, strip, warps = (128, 16, 4) if activates else (256, 8, 2)
         return {"ROWS": 128, "COLUMNS": columns, "STRIP": strip, "num_warps": warps}
     if measuring:
         return {"ROWS": 32, "COLUMNS": 128, "STRIP": 32, "num_warps": 4}
     if scheme.scaling == "block":
+        if activates and not weighted and hardware.casts_to_fp8(device):  # weights would spill
+            return {"ROWS": 128, "COLUMNS": 128, "BAND": 4, "num_warps": 4}
         two_programs_fit = {"maxnreg": 128} if hardware.nvidia_generation(device) else {}
         return {"ROWS": 128, "COLUMNS": 128, "BAND": 4, "num_warps": 8, **two_programs_fit}
     if scheme.scaling == "mx":
@@ -304,7 +316,7 @@ def quantize_tiles(
             scheme, None, SLOT, 1, SLOT,
         )  # fmt: skip
     elif measures:
-        tile = _tiling(scheme, True, activation is not None, x.device)
+        tile = _tiling(scheme, True, activation is not None, weights is not None, x.device)
         _quantize_measure[grid(tile)](*shared, scheme, activation, **tile)
     if not (rowwise or columnwise):
         return
@@ -314,7 +326,7 @@ def quantize_tiles(
     outputs = (*((data, scales) if rowwise else (None, None)), *((data_t, scales_t) if columnwise else (None, None)))
     strides = (*scales.stride(), *scales_t.stride()) if scheme.block else (0, 0, 0, 0)
     native = scheme.element in ("e4m3", "e5m2") and not scheme.stochastic and hardware.casts_to_fp8(x.device)
-    tile = _tiling(scheme, False, activation is not None, x.device)
+    tile = _tiling(scheme, False, activation is not None, weights is not None, x.device)
     _quantize_cast[grid(tile)](*shared, seed, *outputs, report, out_rows, *strides, scheme, activation, native, **tile)
     if scheme.scaling == "tensor" and (sparse or expected is not None):
         _quantize_tensor_scales[(groups,)](whole, expected, scales, scales_t, scheme, num_warps=1)

@@ -23,6 +23,11 @@ def magnitude_bits(x):
 
 
 @triton.jit
+def larger(one, other):
+    return tl.maximum(one, other, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def raise_amax(Amax, bits, dtype: tl.constexpr):
     """To the largest of `bits`, once that is rounded to `dtype`."""
     tl.atomic_max(Amax, magnitude_bits(_float(tl.max(bits)).to(dtype).to(tl.float32)), sem="relaxed")
