@@ -124,7 +124,7 @@ def test_weights_written_through_data_are_seen(staged):
         model[0].stage(DTYPE)
     captured = hnn.capture(model, x := rows())
     twin[0].weight.data.copy_(model[0].weight.data.copy_(randn(64, 64)))
-    model[0].requantize()
+    model[0].requantize(in_place=True)
     assert_equal(out := captured(x), expected := twin(x))
     (out.sum() + expected.sum()).backward()
     assert_equal(model[0].weight.grad, twin[0].weight.grad)

@@ -87,7 +87,7 @@ def test_a_staged_copy_is_used_until_it_is_refreshed():
     layer.stage(torch.float32)
     layer.weight.data *= 2
     assert torch.equal(layer(x, ends()), before)
-    layer.requantize()
+    layer.requantize(in_place=True)
     layer(x, ends()).sum().backward()
     assert torch.equal(layer(x, ends()), 2 * before) and layer.weight.grad[0].all()
 

@@ -97,7 +97,7 @@ class Matrix(nn.Module):
             self.staged = staged = self.for_gemm(dtype).value
         return staged
 
-    def requantize(self, in_place: bool = True) -> None:
+    def requantize(self, in_place: bool) -> None:
         """Refreshes a quantized staged copy. A CUDA graph that reads it needs it `in_place`, which costs a copy."""
         if isinstance(kept := self.staged, Orientations):
             fresh = self.stage(self.weight.dtype)

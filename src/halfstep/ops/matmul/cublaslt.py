@@ -38,6 +38,7 @@ _SCALE_MODES = {("tensor", False): 0, ("row", False): 3, ("block", False): 4, ("
 _WORKSPACE_BYTES = 32 * 2**20  # what NVIDIA advises for Hopper
 _ALIGNMENT = 256  # what cuBLASLt assumes of operands when it picks a kernel
 _ONE, _ZERO = c_float(1), c_float(0)
+_WAY_OUT = 'An FP8 layer does without cuBLASLt under backend="triton".'
 
 
 class _Choice(ctypes.Structure):
@@ -68,9 +69,7 @@ def version() -> int:
 def _call(name: str, *arguments: Any) -> None:
     library: Any = _library()
     if status := getattr(library, name)(*arguments):
-        raise RuntimeError(
-            f'{name} failed: {library.cublasLtGetStatusString(status).decode()}. backend="triton" avoids cuBLASLt.'
-        )
+        raise RuntimeError(f"{name} failed: {library.cublasLtGetStatusString(status).decode()}. {_WAY_OUT}")
 
 
 @cache
@@ -129,7 +128,7 @@ class _Plan:
         asked = handle, self.operation, *layouts, preference, _CANDIDATES
         _call("cublasLtMatmulAlgoGetHeuristic", *asked, byref(choices), byref(found))
         if not found.value:
-            raise RuntimeError('cuBLASLt has no kernel for this GEMM. backend="triton" avoids it.')
+            raise RuntimeError(f"cuBLASLt has no kernel for this GEMM. {_WAY_OUT}")
         tiles = [_tile_of(choice) for choice in choices[: found.value]]
         better = tiles[0] in _OVERRATED_TILES and _UNDERRATED_TILE in tiles
         return choices[tiles.index(_UNDERRATED_TILE) if better else 0]

@@ -1,7 +1,6 @@
 """A gated activation, and its gradient, as the epilogues of the GEMM in Gluon."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,15 +8,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from halfstep.ops.activation.kernel import gated, gated_gradients, join_pairs, split_pairs
 from halfstep.ops.hopper.kernel_gemm import STRIPS, WIDTH, Tiling, gemm, grid, places, strip_at, strip_layout
-from halfstep.ops.quantize.kernel_formats import magnitude_bits
+from halfstep.ops.quantize.kernel_formats import larger, raise_amax
 from halfstep.spec.activation import activation_of
 
 FORWARD, BACKWARD = Tiling(), Tiling(finishers=4, step_bytes=64, band=16)
-
-
-@gluon.jit
-def _raised(peaks, values):
-    return gl.maximum(peaks, gl.abs(values), tl.PropagateNan.ALL)
 
 
 @gluon.jit
@@ -38,13 +32,13 @@ def _activate(
         gl.store(Hidden + row.to(gl.int64) * UNITS + at, hidden.to(gl.bfloat16), (row < rows) & (at < UNITS))
         if Amax is not None:
             by_gate, by_up = gated_gradients(1.0, gate, up, ACTIVATION)
-            largest, steepest = _raised(largest, hidden), _raised(_raised(steepest, by_gate), by_up)
+            largest = larger(largest, gl.abs(hidden))
+            steepest = larger(larger(steepest, gl.abs(by_gate)), gl.abs(by_up))
     if Amax is not None:
         own = top + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
         At = Slopes + (left // WIDTH).to(gl.int64) * rows + own
         gl.store(At, gl.max(steepest.to(gl.int32, bitcast=True), 1), own < rows)
-        peak = gl.max(gl.max(largest.to(gl.int32, bitcast=True), 1), 0).to(gl.float32, bitcast=True)
-        gl.atomic_max(Amax, magnitude_bits(peak.to(gl.bfloat16).to(gl.float32)), sem="relaxed")
+        raise_amax(Amax, gl.max(largest.to(gl.int32, bitcast=True), 1), gl.bfloat16)
     tma.store_wait(0)
 
 
