@@ -134,7 +134,7 @@ def test_gfx942_trains_in_its_own_fp8(monkeypatch):
 
 
 RANK = """
-import sys, torch, halfstep
+import os, sys, torch, halfstep
 from copy import deepcopy
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -161,7 +161,7 @@ for step in range(2):
         torch.testing.assert_close([copy.grad, shard.grad.full_tensor()], [own.grad / 2] * 2, rtol=1e-4, atol=1e-4)
     latest = [layer.amax_history[..., -1] for layer in (alone[0], replicated.module[0], sharded[0])]
     assert torch.equal(latest[0], latest[1]) and torch.equal(latest[0], latest[2])
-distributed.destroy_process_group()
+os._exit(0)  # a gloo thread that frees its last tensor while Python shuts down aborts the process
 """
 
 

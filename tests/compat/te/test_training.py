@@ -357,7 +357,7 @@ def test_casting_masters(recipe):
 
 
 RANK = """
-import sys, pytest, torch
+import os, sys, pytest, torch
 from torch import distributed
 from halfstep.compat import te
 
@@ -374,7 +374,7 @@ te.cast_master_weights_to_fp8([layer.weight], [torch.full((8,), 1.0 + rank)], [8
 assert torch.allclose(layer.weight.mean(1), torch.tensor([1.0, 1, 2, 2]))
 with pytest.raises(ValueError, match="tp_group spans 2"):
     te.Linear(4, 4, tp_group=distributed.group.WORLD)
-distributed.destroy_process_group()
+os._exit(0)  # a gloo thread that frees its last tensor while Python shuts down aborts the process
 """
 
 
