@@ -26,7 +26,7 @@ def main() -> None:
     axes.set(xlabel="Halfstep's speed over the peer's, on one H100", xlim=(0, max(found.values()) * 1.1))
     axes.tick_params(axis="y", labelsize=8, length=0)
     axes.invert_yaxis()
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 

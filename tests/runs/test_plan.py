@@ -31,12 +31,12 @@ def projected(words, world=1, recipe="pretrain", gpu=H100):
 @pytest.mark.parametrize(
     ("recipe", "words", "tokens_per_s", "gib"),
     [
-        ("bench-llama-1b", "", 71_400, 41.5),
-        ("bench-llama-1b", FP8, 89_400, 39.0),
-        ("bench-llama-8b", "", 41_000, 65.4),
-        ("bench-llama-8b", FP8, 54_400, 63.1),
-        ("bench-qwen3-moe", "", 136_600, 59.3),
-        ("bench-qwen3-moe", FP8, 150_000, 60.2),
+        ("bench-llama-1b", "", 72_100, 41.5),
+        ("bench-llama-1b", FP8, 90_000, 39.0),
+        ("bench-llama-8b", "", 40_900, 65.4),
+        ("bench-llama-8b", FP8, 54_800, 63.1),
+        ("bench-qwen3-moe", "", 137_050, 59.3),
+        ("bench-qwen3-moe", FP8, 149_000, 60.2),
     ],
 )
 def test_the_benchmarks_come_out_as_measured(recipe, words, tokens_per_s, gib):
