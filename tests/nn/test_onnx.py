@@ -138,3 +138,9 @@ def test_a_converted_model():
 def test_what_a_graph_cannot_hold_is_refused():
     with pytest.raises(torch.onnx.OnnxExporterError, match="cannot be exported to ONNX with dropout"):
         torch.onnx.export(nn.Attention(32, 4, dropout=0.5), (torch.randn(2, 3, 32),), dynamo=True, verbose=False)
+
+
+def test_a_grouped_layer_is_refused():
+    inputs = torch.randn(6, 32), torch.tensor([2, 6], dtype=torch.int32)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="a grouped layer cannot be exported to ONNX"):
+        torch.onnx.export(nn.GroupedLinear(2, 32, 16).eval(), inputs, dynamo=True, verbose=False)
